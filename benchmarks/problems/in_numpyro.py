@@ -1,0 +1,15 @@
+"""Problems as a NumPyro model and its array arguments."""
+
+from collections.abc import Callable
+
+import jax
+import numpyro
+
+from benchmarks.problems import Problem, numpyro_models
+
+
+def to_numpyro(problem: Problem) -> tuple[Callable[..., None], tuple[jax.Array, ...]]:
+    """Switch JAX to float64 and put the data on its device."""
+    numpyro.enable_x64()
+    args = jax.block_until_ready(jax.device_put(problem.args))
+    return getattr(numpyro_models, problem.model), args

@@ -1,0 +1,29 @@
+"""Problems as a Pyro model and its tensor arguments."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from benchmarks.problems import Problem, posteriordb, pyro_models
+from benchmarks.scores import Moments
+
+Model = Callable[..., None]
+Args = tuple[torch.Tensor, ...]
+
+
+def to_pyro(problem: Problem, dtype: torch.dtype) -> tuple[Model, Args]:
+    """In float64 the tensors share the problem's memory.
+
+    The priors follow torch's default dtype, so callers should set that to ``dtype`` too.
+    """
+    args = tuple(torch.as_tensor(arg, dtype=dtype) for arg in problem.args)
+    return getattr(pyro_models, problem.model), args
+
+
+def load_posterior(
+    root: Path, name: str, dtype: torch.dtype = torch.float64
+) -> tuple[Model, Args, dict[str, Moments]]:
+    """The model, arguments and reference moments of one of ``posteriordb.POSTERIORS``."""
+    model, args = to_pyro(posteriordb.load_problem(root, name), dtype)
+    return model, args, posteriordb.load_reference(root, name)

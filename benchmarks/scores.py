@@ -1,0 +1,51 @@
+"""How far a set of draws lies from a reference posterior."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+NUM_DRAWS = 8000
+
+
+class Moments(NamedTuple):
+    """A site's mean and standard deviation in the constrained space."""
+
+    mean: np.ndarray
+    sd: np.ndarray
+
+
+class Errors(NamedTuple):
+    """The worst |mean error| in reference sds, and the worst |log sd ratio|."""
+
+    mean_error: float
+    sd_error: float
+
+
+def site_moments(draws: Mapping[str, ArrayLike]) -> dict[str, Moments]:
+    """Reduce each site's draws, which run along the first axis."""
+    arrays = {site: np.asarray(values).astype(np.float64) for site, values in draws.items()}
+    return {site: Moments(x.mean(0), x.std(0, ddof=1)) for site, x in arrays.items()}
+
+
+def moment_errors(estimate: Mapping[str, Moments], reference: Mapping[str, Moments]) -> Errors:
+    """Score every coordinate of the reference's sites; other sites are ignored."""
+    mean, sd = _flatten([estimate[site] for site in reference])
+    true_mean, true_sd = _flatten(list(reference.values()))
+    with np.errstate(divide="ignore"):
+        return Errors(_worst((mean - true_mean) / true_sd), _worst(np.log(sd / true_sd)))
+
+
+def draw_errors(draws: Mapping[str, ArrayLike], reference: Mapping[str, Moments]) -> Errors:
+    """Score draws given as ``{site: array or tensor of shape (n, *site shape)}``."""
+    return moment_errors(site_moments(draws), reference)
+
+
+def _flatten(sites: list[Moments]) -> Moments:
+    return Moments(*(np.concatenate(parts, axis=None) for parts in zip(*sites, strict=True)))
+
+
+def _worst(errors: np.ndarray) -> float:
+    # A NaN would be skipped when the worst is taken over seeds.
+    return float(np.where(np.isnan(errors), np.inf, np.abs(errors)).max())
