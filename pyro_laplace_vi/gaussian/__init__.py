@@ -1,0 +1,1 @@
+"""Tensor maths for Gaussian approximations. Nothing here knows Pyro."""

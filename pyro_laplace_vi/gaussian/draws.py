@@ -1,0 +1,46 @@
+"""Standard normal draws that integrate well. All randomness comes from torch's global generator."""
+
+import math
+
+import torch
+from torch import Tensor
+
+# Past this, a batch has too few points for Sobol's columns to be better than independent ones.
+MAX_SOBOL_DIM = 64
+
+
+def standard_normal(count: int, like: Tensor, *, sobol: bool = True) -> Tensor:
+    """`count` rows as long as `like`, each one exactly standard normal."""
+    dim = like.shape[-1]
+    if not sobol or dim > MAX_SOBOL_DIM:
+        return torch.randn(count, dim, dtype=like.dtype, device=like.device)
+    engine = torch.quasirandom.SobolEngine(dim, scramble=True)
+    uniform = engine.draw(count, dtype=torch.float64).clamp(2.0**-31, 1 - 2.0**-31)
+    return torch.special.ndtri(uniform).to(like)
+
+
+def antithetic(count: int, like: Tensor) -> Tensor:
+    """Rows z followed by rows -z, at least `count` in all."""
+    half = standard_normal((count + 1) // 2, like)
+    return torch.cat([half, -half])
+
+
+def quadrature(count: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Antithetic rows, and weights with mean 1, that integrate cubics without error.
+
+    With fewer pairs than dimensions, that holds only for cubics in one coordinate. The adjustment
+    costs a bias of order 1 / count.
+    """
+    half, dim = standard_normal((count + 1) // 2, like), like.shape[-1]
+    weights = half.new_ones(len(half), 1)
+    if len(half) >= 8 * dim and dim <= MAX_SOBOL_DIM:
+        # Scales enter densities as exp(x), so rare far draws make most of the error. Draw more of
+        # them, each with less weight.
+        widening = 1.5 / math.sqrt(dim)
+        weights = (-widening / 2 * half.square().sum(-1, keepdim=True)).softmax(0) * len(half)
+    if len(half) >= dim:
+        basis, upper = torch.linalg.qr(half * weights.sqrt())
+        half = basis * upper.diagonal().sign() * (len(half) / weights).sqrt()
+    else:
+        half = half / half.square().mean(0).sqrt()
+    return torch.cat([half, -half]), weights[:, 0].repeat(2)

@@ -1,0 +1,122 @@
+"""Finding, and saying, what is wrong with a model's data."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+from pyro.distributions.util import broadcast_shape
+from torch import Tensor
+from torch.distributions.constraints import is_dependent
+
+from ..errors import ModelError
+from .density import has_moving_support, site_log_prob, site_mask
+from .layout import Layout
+from .program import Program, as_tensor
+from .promotion import Promotion, default_float64
+from .replay import Message, Replay
+
+
+def check_observed(msg: Message, *, validate: bool) -> None:
+    """Refuse observations that no value of the latents could make sense of."""
+    name, fn, value = msg["name"], msg["fn"], torch.as_tensor(msg["value"])
+    given = value.shape[: value.dim() - fn.event_dim]
+    try:
+        joint = torch.Size(broadcast_shape(given, fn.batch_shape))
+    except ValueError:
+        joint = None
+    crossed = joint is not None and joint.numel() > max(given.numel(), fn.batch_shape.numel())
+    if joint is None or (crossed and given.numel() == fn.batch_shape.numel()):
+        raise ModelError(
+            f"Site {name!r} observes data of shape {tuple(value.shape)} with a distribution of "
+            f"shape {tuple(fn.batch_shape + fn.event_shape)}, so rows do not line up. Make the "
+            "shapes agree, for example with .squeeze(-1)."
+        )
+    counted = site_mask(msg)
+    broken = ~value.isfinite() & counted[(..., *[None] * fn.event_dim)]
+    if broken.any():
+        raise ModelError(
+            f"Site {name!r} observes {int(broken.sum())} NaN or infinite values, the first at "
+            f"index {broken.nonzero()[0].tolist()}. Drop those rows, or mark them as missing with "
+            "obs_mask= or poutine.mask."
+        )
+    support = _fixed_support(fn)
+    if validate and support is not None and (outside := ~support.check(value) & counted).any():
+        raise ModelError(
+            f"Site {name!r} observes {int(outside.sum())} values outside the support {support} of "
+            f"its distribution, the first at index {outside.nonzero()[0].tolist()}. Correct the "
+            "data or choose another distribution."
+        )
+
+
+def _fixed_support(fn: dist.Distribution) -> Any:
+    try:
+        return None if has_moving_support(fn) else fn.support
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def check_parameters(program: Program, layout: Layout, x: Tensor) -> None:
+    """Refuse distribution parameters that are invalid at `x` yet give a finite density."""
+    for name, msg in _run(program, layout, x).sites.items():
+        if (fault := _invalid_parameter(msg)) is not None:
+            raise ModelError(f"At site {name!r}, {fault}. Transform it into that range.")
+
+
+def explain_non_finite(program: Program, layout: Layout, x: Tensor, where: str) -> NoReturn:
+    """Raise the most specific reason why the density or its gradient is not finite at `x`."""
+    point = x.detach().clone().requires_grad_()
+    run = _run(program, layout, point)
+    remedy = "Check the data that feed it for NaN, or give the guide a start with init_loc_fn."
+    for label, argument in program.named_inputs():
+        if _has_gaps(argument):
+            remedy = (
+                f"The model's {label} holds NaN or infinite values. Drop or fill them, even in "
+                "rows that are masked out."
+            )
+    for name, msg in run.sites.items():
+        if msg["infer"].get("_deterministic"):
+            continue
+        if msg["is_observed"]:
+            check_observed(msg, validate=False)
+        with default_float64(), Promotion():
+            log_prob = site_log_prob(run, name).sum()
+        if not log_prob.isfinite():
+            fault = _invalid_parameter(msg)
+            cause = f"its log density is {log_prob.item()}" + (f" and {fault}" if fault else "")
+        elif log_prob.requires_grad and not _gradient(log_prob, point).isfinite().all():
+            cause = "the gradient of its log density is not finite"
+        else:
+            continue
+        raise ModelError(f"Site {name!r} cannot be evaluated {where}: {cause}. {remedy}")
+    raise ModelError(f"The model has no finite log density {where}. {remedy}")
+
+
+def _run(program: Program, layout: Layout, x: Tensor) -> Replay:
+    with default_float64(), Promotion(), dist.util.validation_enabled(False):
+        return Replay(layout, x).run(program)
+
+
+def _gradient(log_prob: Tensor, point: Tensor) -> Tensor:
+    return torch.autograd.grad(log_prob, point, retain_graph=True, materialize_grads=True)[0]
+
+
+def _has_gaps(argument: Any) -> bool:
+    argument = as_tensor(argument)
+    if isinstance(argument, float):
+        return not np.isfinite(argument)
+    return isinstance(argument, Tensor) and not argument.isfinite().all()
+
+
+def _invalid_parameter(msg: Message) -> str | None:
+    fn = msg["fn"]
+    if not site_mask(msg).all():
+        return None
+    while isinstance(fn, dist.Independent | dist.MaskedDistribution):
+        fn = fn.base_dist
+    for name, constraint in getattr(fn, "arg_constraints", {}).items():
+        value = vars(fn).get(name)
+        checkable = isinstance(value, Tensor) and not is_dependent(constraint)
+        if checkable and not constraint.check(value).all():
+            return f"the {type(fn).__name__} parameter {name!r} is outside {constraint}"
+    return None

@@ -1,0 +1,122 @@
+"""Discrete latents: summed out of the density, and sampled given the continuous ones.
+
+Pyro allocates the dimensions and orders the plates. Its own contractions cannot be vmapped, so the
+sums are done here.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from pyro.ops import packed
+from pyro.ops.contract import contract_tensor_tree
+from pyro.ops.rings import LogRing
+from pyro.poutine import Trace
+from pyro.poutine.enum_messenger import EnumMessenger
+from torch import Tensor
+
+from ..errors import ModelError
+
+
+class Enumerate(EnumMessenger):
+    def _pyro_post_sample(self, msg: dict[str, Any]) -> None:
+        # Pyro reads the shape through `.data`, which vmap forbids.
+        shape = torch.as_tensor(msg["value"]).shape
+        super()._pyro_post_sample({**msg, "value": torch.empty(shape, device="meta")})
+
+
+class Elimination(LogRing):
+    """Variable elimination over one run's sites, keeping the tables for backward sampling."""
+
+    def __init__(self, sites: Mapping[str, Any], log_probs: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.tables: list[tuple[str, Tensor]] = []
+        self.trace = Trace()
+        self.trace.nodes.update(sites)
+        self.trace.symbolize_dims()
+        self.symbols = {
+            name: msg["infer"]["_enumerate_symbol"]
+            for name, msg in sites.items()
+            if "_enumerate_symbol" in msg["infer"]
+        }
+        factors: OrderedDict[frozenset[str], list[Tensor]] = OrderedDict()
+        scales, total = {}, torch.zeros((), dtype=torch.float64)
+        for name, msg in sites.items():
+            if msg["infer"].get("_deterministic"):
+                continue
+            factor = self._pack(name, log_probs[name])
+            if factor is None:
+                total = total + (log_probs[name] * msg["scale"]).sum()
+                continue
+            frames = [frame for frame in msg["cond_indep_stack"] if frame.vectorized]
+            plates = frozenset(self.trace.plate_to_symbol[frame.name] for frame in frames)
+            factors.setdefault(plates, []).append(factor)
+            scales[name] = msg["scale"]
+        marginals = contract_tensor_tree(factors, set(self.symbols.values()), ring=self)
+        summed = sum(term.sum() for terms in marginals.values() for term in terms)
+        self.log_density = total + _common_scale(scales) * summed
+
+    def sumproduct(self, terms: Iterable[Any], dims: set[str]) -> Tensor:
+        terms = list(terms)
+        # Latest first: leaves before roots, which keeps chains and trees small.
+        for dim in sorted(dims, reverse=True):
+            table = _add([term for term in terms if dim in term._pyro_dims])
+            terms = [term for term in terms if dim not in term._pyro_dims]
+            self.tables.append((dim, table))
+            terms.append(_reduce(torch.logsumexp, table, dim))
+        return _add(terms)
+
+    def sample(self) -> dict[str, Tensor]:
+        """One joint draw of the enumerated sites from their posterior."""
+        chosen: dict[str, Tensor] = {}
+        for dim, table in reversed(self.tables):
+            for parent in chosen.keys() & set(table._pyro_dims):  # type: ignore[attr-defined]
+                table = packed.gather(table, chosen[parent], parent)
+            gumbel = table - (-torch.rand_like(table).log()).log()
+            gumbel._pyro_dims = table._pyro_dims  # type: ignore[attr-defined]
+            chosen[dim] = _reduce(torch.argmax, gumbel, dim)
+        return {name: self._value(name, chosen.get(dim)) for name, dim in self.symbols.items()}
+
+    def _value(self, name: str, index: Tensor | None) -> Tensor:
+        fn = self.trace.nodes[name]["fn"]
+        support = fn.enumerate_support(expand=False).reshape(-1, *fn.event_shape)
+        if index is None:
+            return support[0]
+        return support[packed.unpack(index, self.trace.symbol_to_dim)]
+
+    def _pack(self, name: str, log_prob: Tensor) -> Tensor | None:
+        """The log probabilities with named dimensions, or None if none is enumerated."""
+        symbols = self.trace.nodes[name]["infer"]["_dim_to_symbol"]
+        dims = [dim for dim in range(-log_prob.dim(), 0) if log_prob.shape[dim] > 1]
+        if not any(symbols.get(dim) in self.symbols.values() for dim in dims):
+            return None
+        if not all(dim in symbols for dim in dims):
+            raise ModelError(
+                f"Site {name!r} depends on an enumerated site and has a batch dimension outside "
+                "any plate. Put it in a pyro.plate, or use .to_event()."
+            )
+        return packed.pack(log_prob.clone(), symbols)
+
+
+def _add(terms: list[Any]) -> Tensor:
+    aligned = packed.broadcast_all(*terms)
+    total = sum(aligned[1:], aligned[0])
+    total._pyro_dims = aligned[0]._pyro_dims
+    return total
+
+
+def _reduce(reduction: Any, table: Any, dim: str) -> Tensor:
+    reduced = reduction(table, table._pyro_dims.index(dim))
+    reduced._pyro_dims = table._pyro_dims.replace(dim, "")
+    return reduced
+
+
+def _common_scale(scales: Mapping[str, Any]) -> float:
+    scalars = all(torch.as_tensor(scale).numel() == 1 for scale in scales.values())
+    if not scalars or len({float(scale) for scale in scales.values()}) > 1:
+        raise ModelError(
+            f"Sites {sorted(scales)} are tied by enumeration but scaled differently. Give them one "
+            "scalar poutine.scale, and subsample all of them or none."
+        )
+    return float(next(iter(scales.values()), 1.0))

@@ -1,0 +1,119 @@
+"""Where each site of a model lives in the flat unconstrained vector."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from pyro.distributions.util import sum_rightmost
+from torch import Tensor
+from torch.distributions import Transform, constraints
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A continuous latent site."""
+
+    name: str
+    shape: torch.Size
+    unconstrained_shape: torch.Size
+    event_dim: int
+    dtype: torch.dtype
+    support: constraints.Constraint
+    frames: tuple[Any, ...]
+    """The vectorised plates around the site, with their subsample and full sizes."""
+    moves: bool = False
+    """Whether the support depends on other latents or on params."""
+    active: Tensor | None = None
+    """Over the batch shape, which entries count. The rest are masked out and get no coordinate."""
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return self.shape[: len(self.shape) - self.event_dim]
+
+    @property
+    def unconstrained_event_dim(self) -> int:
+        return len(self.unconstrained_shape) - len(self.batch_shape)
+
+    @cached_property
+    def positions(self) -> Tensor | None:
+        """The active entries of the flattened unconstrained value, if some are not."""
+        if self.active is None:
+            return None
+        active = self.active.reshape(self.batch_shape + (1,) * self.unconstrained_event_dim)
+        return active.expand(self.unconstrained_shape).flatten().nonzero()[:, 0]
+
+    @cached_property
+    def size(self) -> int:
+        positions = self.positions
+        return math.prod(self.unconstrained_shape) if positions is None else len(positions)
+
+    def unflatten(self, part: Tensor) -> Tensor:
+        batch = part.shape[:-1]
+        if self.positions is not None:
+            zeros = part.new_zeros(*batch, math.prod(self.unconstrained_shape))
+            part = zeros.index_copy(-1, self.positions, part)
+        return part.reshape(batch + self.unconstrained_shape)
+
+    def flatten(self, unconstrained: Tensor) -> Tensor:
+        flat = unconstrained.expand(self.unconstrained_shape).reshape(-1)
+        return flat if self.positions is None else flat[self.positions]
+
+    def subsample(self, unconstrained: Tensor, dim: int, indices: Tensor) -> tuple["Site", Tensor]:
+        """The site and its unconstrained value, cut down to some indices of the plate at `dim`."""
+        indices = torch.as_tensor(indices)
+        axis = len(self.batch_shape) + dim
+
+        def cut(shape: torch.Size) -> torch.Size:
+            return torch.Size([*shape[:axis], len(indices), *shape[axis + 1 :]])
+
+        site = replace(
+            self,
+            shape=cut(self.shape),
+            unconstrained_shape=cut(self.unconstrained_shape),
+            active=None if self.active is None else self.active.index_select(dim, indices),
+        )
+        return site, unconstrained.index_select(dim - self.unconstrained_event_dim, indices)
+
+    def log_jacobian(self, transform: Transform, unconstrained: Tensor, value: Tensor) -> Tensor:
+        """The transform's log Jacobian for each entry of the batch shape."""
+        terms = transform.log_abs_det_jacobian(unconstrained, value)
+        terms = sum_rightmost(terms, self.event_dim - transform.codomain.event_dim)
+        return terms if self.active is None else terms * self.active
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A model's sites, in the order that it samples them."""
+
+    sites: dict[str, Site]
+    derived: dict[str, torch.Size] = field(default_factory=dict)
+    """Deterministic and enumerated sites: they have values, but no coordinates."""
+    enumerated: tuple[str, ...] = ()
+    fillers: dict[str, Tensor] = field(default_factory=dict)
+    """For each masked observed site, a valid value to stand in for the masked-out ones."""
+    plate_depth: int = 0
+    dtype: torch.dtype = torch.float64
+    """The widest type among the model's latents and observations."""
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return [site.size for site in self.sites.values()]
+
+    @property
+    def dim(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def moving(self) -> list[str]:
+        return [name for name, site in self.sites.items() if site.moves]
+
+    def split(self, x: Tensor) -> dict[str, Tensor]:
+        """Flat points to unconstrained values by site."""
+        parts = x.split(self.sizes, -1)
+        return {site.name: site.unflatten(part) for site, part in zip(self.sites.values(), parts)}
+
+    def site_of(self, coordinate: int) -> str:
+        ends = torch.tensor(self.sizes).cumsum(0)
+        return list(self.sites)[int((ends <= coordinate).sum())]

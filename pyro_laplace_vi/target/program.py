@@ -1,0 +1,78 @@
+"""A model bound to its arguments."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map
+
+Model = Callable[..., Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    model: Model
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def __call__(self) -> Any:
+        return self.model(*self.args, **self.kwargs)
+
+    def inputs(self) -> list[Any]:
+        return tree_leaves((self.args, self.kwargs))
+
+    def named_inputs(self) -> Iterator[tuple[str, Any]]:
+        for position, argument in [*enumerate(self.args, 1), *self.kwargs.items()]:
+            for path, leaf in tree_flatten_with_path(argument)[0]:
+                yield f"argument {position!r}{''.join(map(str, path))}", leaf
+
+    def has_same_inputs(self, other: "Program") -> bool:
+        return all(mine is theirs for mine, theirs in zip(self.inputs(), other.inputs()))
+
+    def with_tensors(self) -> "Program":
+        """The same program with NumPy and pandas arguments as tensors."""
+        args, kwargs = tree_map(as_tensor, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
+
+    def on_all_rows(self) -> "Program":
+        """The same program with subsampling turned off."""
+        return replace(self, model=_OnAllRows(self.model))
+
+
+def as_tensor(value: Any) -> Any:
+    """A numeric array as a tensor, sharing memory where it can. Anything else is unchanged."""
+    if isinstance(value, torch.Tensor | np.generic) or not hasattr(value, "__array__"):
+        return value
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        return value
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+
+
+@dataclass(frozen=True)
+class _OnAllRows:
+    model: Model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with _whole_plates():
+            return self.model(*args, **kwargs)
+
+
+@contextmanager
+def _whole_plates() -> Iterator[None]:
+    # No handler can do this: a plate checks the indices it is handed against its subsample_size.
+    original = pyro.plate._subsample
+
+    def whole(name: str, size: int | None, _size: Any, indices: Any, *rest: Any) -> Any:
+        keep = indices is not None and len(indices) == size
+        return original(name, size, None, indices if keep else None, *rest)
+
+    pyro.plate._subsample = staticmethod(whole)
+    try:
+        yield
+    finally:
+        pyro.plate._subsample = staticmethod(original)

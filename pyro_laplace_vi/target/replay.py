@@ -1,0 +1,131 @@
+"""One run of a model at a given point."""
+
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+
+from ..errors import ModelError
+from .enumeration import Enumerate
+from .layout import Layout, Site
+from .program import Program, as_tensor
+from .supports import bijection
+
+Message = dict[str, Any]
+
+
+class Finished(Exception):
+    """Leaves a model once the wanted sites have been seen."""
+
+
+class Replay(Messenger):
+    """Gives a model the latents in `x` and records its sites, hidden from outer handlers.
+
+    Supports are read from the running model, so they may depend on earlier latents. Params stay
+    visible outside, which is how `SVI` finds them.
+    """
+
+    def __init__(
+        self, layout: Layout, x: Tensor, discrete: Mapping[str, Tensor] | None = None
+    ) -> None:
+        super().__init__()
+        self.layout = layout
+        self.unconstrained = layout.split(x)
+        self.discrete = discrete
+        self.sites: dict[str, Message] = {}
+        self.params: dict[str, Tensor] = {}
+        self.indices: dict[str, Tensor] = {}
+        self.subsampled: list[str] = []
+        self.log_jacobians: list[Tensor] = []
+        self.wanted: set[str] | None = None
+
+    def run(self, program: Program, until: Collection[str] | None = None) -> "Replay":
+        """Run the whole program, or only until the named sites have values."""
+        self.wanted = None if until is None else set(until)
+        with suppress(Finished), ExitStack() as handlers:
+            handlers.enter_context(self)
+            if self.layout.enumerated and self.discrete is None:
+                handlers.enter_context(Enumerate(-1 - self.layout.plate_depth))
+            program()
+            # A subsampled sequential plate leaves sites out by design.
+            for name in self.layout.sites if until is None else until:
+                if name not in self.sites and not self.subsampled:
+                    raise _changed_structure(name)
+        return self
+
+    def _process_message(self, msg: Message) -> None:
+        if msg["type"] == "param":
+            return
+        msg["stop"] = True
+        if msg["type"] != "sample" or site_is_subsample(msg):
+            return
+        name = msg["name"]
+        if msg["is_observed"]:
+            msg["value"] = as_tensor(msg["value"])
+        elif name in self.layout.sites:
+            msg["value"] = self._constrain(self.layout.sites[name], msg)
+        elif self.discrete is not None and name in self.discrete:
+            msg["value"] = self.discrete[name]
+        elif name not in self.layout.enumerated:
+            raise _changed_structure(name)
+
+    def _postprocess_message(self, msg: Message) -> None:
+        name = msg["name"]
+        if msg["type"] == "param":
+            self.params[name] = _leaf(msg["value"])
+        elif msg["type"] == "sample" and site_is_subsample(msg):
+            self.indices[name] = msg["value"]
+            if len(msg["value"]) < msg["fn"].size:
+                self.subsampled.append(name)
+        elif msg["type"] == "sample":
+            self.sites[name] = msg
+            if self.wanted is not None:
+                self.wanted.discard(name)
+                if not self.wanted:
+                    raise Finished
+
+    def _constrain(self, site: Site, msg: Message) -> Tensor:
+        unconstrained, weight = self.unconstrained[site.name], 1.0
+        for frame in msg["cond_indep_stack"]:
+            if frame.size != frame.full_size:
+                weight *= frame.full_size / frame.size
+                if frame.vectorized:
+                    site, unconstrained = site.subsample(
+                        unconstrained, frame.dim, self.indices[frame.name]
+                    )
+        fn = msg["fn"]
+        if fn.batch_shape + fn.event_shape != site.shape and not self.layout.enumerated:
+            raise ModelError(
+                f"Site {site.name!r} had shape {tuple(site.shape)} when the guide was set up and "
+                f"has {tuple(fn.shape())} now. Make a new guide for data of a new size."
+            )
+        if _is_real(fn):
+            return unconstrained
+        transform = bijection(fn.support)
+        value = transform(unconstrained)
+        self.log_jacobians.append(weight * site.log_jacobian(transform, unconstrained, value).sum())
+        return value
+
+
+def _is_real(fn: dist.Distribution) -> bool:
+    support = fn.support
+    return getattr(support, "base_constraint", support) is torch.distributions.constraints.real
+
+
+def _leaf(value: Tensor) -> Tensor:
+    """The unconstrained tensor behind a param's value."""
+    if hasattr(value, "unconstrained"):
+        return value.unconstrained()
+    return getattr(value, "_pyro_unconstrained_param", value)
+
+
+def _changed_structure(name: str) -> ModelError:
+    return ModelError(
+        f"Site {name!r} appears in some runs of the model and not in others. Every run must "
+        "sample the same latents: sample it always, and choose with torch.where."
+    )
