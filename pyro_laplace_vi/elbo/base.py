@@ -1,0 +1,113 @@
+"""What our losses share: binding to a model, and speaking Pyro's ELBO interface."""
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from pyro import poutine
+from pyro.infer import Trace_ELBO
+from torch import Tensor
+
+from ..gaussian.estimate import Estimate
+from ..gaussian.families import Gaussian
+from ..guides.gaussian import GaussianGuide
+from ..target.program import Model, Program
+from ..target.target import Target
+from .objective import Objective
+
+# Up to this share of draws may have no density, as where a Gaussian tail crosses a hard limit.
+MAX_INVALID_SHARE = 0.05
+
+
+class BatchedELBO(Trace_ELBO):
+    """A loss that evaluates the model on all particles at once.
+
+    With a guide that is not one of ours it is `Trace_ELBO`.
+    """
+
+    def __init__(self, num_particles: int, **options: Any) -> None:
+        if not isinstance(num_particles, int) or num_particles < 1:
+            raise ValueError(f"num_particles must be a positive integer, not {num_particles!r}.")
+        super().__init__(num_particles=num_particles, **options)
+        self._objective: Objective | None = None
+        self._signature: list[Any] = []
+
+    @abstractmethod
+    def estimate(self, gaussian: Gaussian, target: Target) -> Estimate:
+        """The ELBO at a Gaussian, with the gradient by the model's params in their own units."""
+
+    def redraw(self, num_particles: int) -> None:
+        """Use this many new draws from now on."""
+        self.num_particles = num_particles
+        if self._objective is not None:
+            self._objective.forget()
+
+    def bind(
+        self, program: Program, guide: GaussianGuide, target: Target | None = None
+    ) -> Objective:
+        """The objective for a call: the last one, if the call is the same."""
+        guide.set_up(*program.args, **program.kwargs)
+        guide.announce_params()
+        last, signature = self._objective, [_identity(value) for value in program.inputs()]
+        same = (
+            last is not None and last.guide is guide and last.target.program.model == program.model
+        )
+        if last is None or not same or target is not None:
+            target = target or Target(program, guide.layout, guide.gaussian().loc)
+            last = self._objective = Objective(guide, target, self.estimate)
+        elif signature != self._signature:
+            alike = [key[0] for key in signature] == [key[0] for key in self._signature]
+            plan = last.target.plan if alike else None
+            last.target = Target(program, guide.layout, guide.gaussian().loc, plan)
+            last.forget()
+        self._signature = signature
+        return last
+
+    def loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> float:
+        if not isinstance(guide, GaussianGuide):
+            return super().loss(model, guide, *args, **kwargs)
+        objective = self.bind(Program(model, args, kwargs), guide)
+        return -self.estimate(guide.gaussian(), objective.target).elbo
+
+    def differentiable_loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if not isinstance(guide, GaussianGuide):
+            return super().differentiable_loss(model, guide, *args, **kwargs)
+        objective = self.bind(Program(model, args, kwargs), guide)
+        estimate = objective.begin_step()
+        guide.objective = objective
+        _announce(objective.target.params)
+        return objective.surrogate(estimate)
+
+    def loss_and_grads(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> float:
+        if not isinstance(guide, GaussianGuide):
+            return super().loss_and_grads(model, guide, *args, **kwargs)
+        with torch.enable_grad():
+            loss = self.differentiable_loss(model, guide, *args, **kwargs)
+            loss.backward()
+        return loss.item()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_objective": None, "_signature": []}
+
+
+def _identity(value: Any) -> tuple[Any, ...]:
+    """An argument's shape, and what changes whenever it does."""
+    if isinstance(value, bool | int | float | str | None):
+        return (), value
+    return getattr(value, "shape", None), id(value), getattr(value, "_version", None)
+
+
+def _announce(params: dict[str, Tensor]) -> None:
+    # A step that reuses the last trial does not run the model, and `SVI` must still see its params.
+    for name, leaf in params.items():
+        view = leaf.view_as(leaf)
+        view.unconstrained = lambda leaf=leaf: leaf  # type: ignore[attr-defined]
+        poutine.runtime.effectful(lambda _, view=view: view, type="param")(name, name=name)
+
+
+def fill_invalid(log_ratios: Tensor, weights: Tensor) -> Tensor:
+    """Give rare draws that have no density the worst log ratio among the others."""
+    valid = log_ratios.isfinite()
+    if valid.all() or (weights * ~valid).mean() > MAX_INVALID_SHARE:
+        return log_ratios
+    return torch.where(valid, log_ratios, log_ratios[valid].min())

@@ -1,0 +1,40 @@
+"""Units for the model's own params, so that they can move with the guide."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..target.target import Target
+
+# Up to this many numbers, each has a scale of its own. Past it, each tensor has one.
+MAX_SEPARATE = 64
+# Where the density is nearly linear in a param, its gradient is held to this many units.
+MAX_WHITENED_GRADIENT = 100.0
+
+
+def param_scales(target: Target, x: Tensor) -> Tensor:
+    """How far each param can move before the mean log joint over `x` bends by half a nat."""
+    with torch.enable_grad():
+        values = target.traced(x)
+        leaves = list(target.params.values())
+        gradient = _flat_gradient(values[values.isfinite()].mean(), leaves, create_graph=True)
+        sizes = [leaf.numel() for leaf in leaves]
+        owners = torch.arange(len(gradient))
+        if len(gradient) > MAX_SEPARATE:
+            owners = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+        curvature = (gradient.detach() / MAX_WHITENED_GRADIENT).square()
+        for owner in owners.unique() if gradient.requires_grad else ():
+            block = (owners == owner).to(gradient.device)
+            probe = block * torch.randn_like(gradient).sign()
+            try:
+                bend = _flat_gradient(gradient @ probe, leaves, retain_graph=True) @ probe
+            except RuntimeError:  # The model has no second derivatives.
+                bend = block.sum()
+            curvature[block] = (bend.abs() / block.sum()).maximum(curvature[block].mean())
+    return torch.where(curvature > 0, curvature.rsqrt(), 1.0).clamp(min=1e-150)
+
+
+def _flat_gradient(value: Tensor, leaves: list[Tensor], **options: Any) -> Tensor:
+    parts = torch.autograd.grad(value, leaves, materialize_grads=True, **options)
+    return torch.cat([part.flatten() for part in parts]).double()

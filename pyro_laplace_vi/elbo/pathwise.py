@@ -1,0 +1,65 @@
+"""The ELBO from gradients of the log joint."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..gaussian.draws import antithetic, quadrature
+from ..gaussian.estimate import Estimate
+from ..gaussian.families import Gaussian, identity_like
+from ..gaussian.svec import SQRT2
+from ..target.target import Target, new_seed
+from .base import BatchedELBO, fill_invalid
+
+
+class PathwiseELBO(BatchedELBO):
+    """The reparameterised ELBO, from antithetic quasi-random draws evaluated as one batch.
+
+    :param num_particles: Draws for each estimate, rounded up to an even number.
+    :param resample: If false, every estimate uses the same draws, adjusted to have unit
+        covariance. The ELBO is then a smooth function, and exact on a Gaussian posterior.
+    """
+
+    def __init__(self, num_particles: int = 32, *, resample: bool = True, **options: Any) -> None:
+        super().__init__(num_particles, **options)
+        self.resample = resample
+        self._fixed: tuple[int, Tensor, Tensor] | None = None
+
+    def redraw(self, num_particles: int) -> None:
+        super().redraw(num_particles)
+        self._fixed = None
+
+    def estimate(self, gaussian: Gaussian, target: Target) -> Estimate:
+        name, z, weights = self._draws(gaussian)
+        values, gradients, param_gradient = target.evaluate(gaussian.colour(z), weights)
+        valid = values.isfinite()
+        # The guide's own slope is -z. Subtracting it leaves no noise where the guide is exact.
+        excess = (gaussian.pull(gradients) + z) * (weights * valid)[:, None]
+        moment = gaussian.cross_moment(excess, z)
+        # Packing reads the lower triangle, which is the exact derivative by a Cholesky factor.
+        gradient = gaussian.pack(excess.mean(0), moment / SQRT2)
+        if moment.dim() == 1 and len(z) >= 2 * gaussian.dim:
+            moment = excess.T @ z / len(z)
+        log_ratios = fill_invalid(values - gaussian.log_density(z), weights)
+        elbo = (weights * log_ratios).mean()
+        pairs = (weights * (log_ratios - elbo)).view(2, -1).mean(0)
+        return Estimate(
+            gaussian,
+            elbo=float(elbo),
+            elbo_se=float(pairs.std()) / math.sqrt(len(pairs)) if len(pairs) > 1 else 0.0,
+            gradient=torch.cat([gradient, param_gradient / len(z)]),
+            precision=identity_like(moment) - (moment + moment.t()) / 2,
+            # A Hessian is symmetric, so whatever is not shows the noise.
+            precision_noise=float((moment - moment.t()).norm()) / math.sqrt(gaussian.dim),
+            draws=None if target.plan.is_random else name,
+        )
+
+    def _draws(self, gaussian: Gaussian) -> tuple[int | None, Tensor, Tensor]:
+        if self.resample:
+            z = antithetic(self.num_particles, gaussian.loc)
+            return None, z, z.new_ones(len(z))
+        if self._fixed is None or self._fixed[1].shape[-1] != gaussian.dim:
+            self._fixed = new_seed(), *quadrature(self.num_particles, gaussian.loc)
+        return self._fixed

@@ -1,0 +1,116 @@
+"""Newton's method toward the mode, from several points at once.
+
+Each chain keeps a root W of its current inverse curvature and measures the next Hessian by
+differences along W's columns. That makes it blind to units, and needs only first derivatives.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..target.target import Target
+
+MAX_ITERATIONS = 60
+# A chain ends when its Laplace evidence has not risen for this long, as on the way down a funnel.
+PATIENCE = 8
+PROBE = 1e-2
+# In one iteration a root may stretch or shrink by at most this factor.
+MAX_STRETCH = 1e4
+# Chains end when Newton's step would gain less than this many nats.
+GAIN_TOLERANCE = 0.02
+STEP_LENGTHS = (1.0, 2.0, 0.5, 4.0, 0.25, 16.0, 0.1, 1e-2, 1e-3, 1e-4, 1e-6, 1e-9)
+
+
+class Laplace(NamedTuple):
+    """The approximations N(loc, root root^T), one for each chain."""
+
+    loc: Tensor
+    root: Tensor
+    log_joint: Tensor
+
+    def select(self, chains: Tensor | int) -> "Laplace":
+        return Laplace(*(field[chains] for field in self))
+
+
+class Ascent(NamedTuple):
+    ends: list[Laplace]
+    """Where the chains that converged ended, best first."""
+    path: list[Laplace]
+    """Places passed on the way."""
+
+
+def ascend(target: Target, points: Tensor) -> Ascent:
+    """Climb from each row of `points`, until the highest chain has ended."""
+    eye = torch.eye(points.shape[-1], dtype=points.dtype, device=points.device)
+    x, root = points, eye.expand(len(points), -1, -1)
+    best = points.new_full((len(points),), -torch.inf)
+    idle = torch.zeros_like(best)
+    ends: list[Laplace] = []
+    path: list[Laplace] = []
+    for iteration in range(MAX_ITERATIONS):
+        value, gradient, root, curvature, settled = _measure(target, x, root)
+        here = Laplace(x, root, value)
+        slope = (gradient[:, None] @ root)[:, 0]
+        step = slope / curvature.abs().clamp(min=1)
+        gain = (slope * step).sum(-1) / 2
+        # On a saddle the slope vanishes, and the way on is along the negative curvature.
+        step = step + (curvature < 0) * torch.ones_like(step).copysign(slope)
+        converged = settled & (gain < GAIN_TOLERANCE) & (curvature > 0).all(-1)
+        evidence = value + torch.linalg.slogdet(root).logabsdet
+        rising = (evidence > best) & (gain > GAIN_TOLERANCE)
+        idle, best = torch.where(rising, 0, idle + 1), best.maximum(evidence)
+        if iteration & (iteration - 1) == 0:
+            path.append(here.select(int(value.argmax())))
+        polished = here._replace(loc=x + (root @ step[..., None])[..., 0], log_joint=value + gain)
+        ends += [polished.select(chain) for chain in converged.nonzero()[:, 0]]
+        going = ~converged & (idle < PATIENCE)
+        summit = max((float(end.log_joint) for end in ends), default=-torch.inf)
+        if not (going & (value > summit + 1)).any():
+            break
+        x = _search(target, here.select(going), step[going])
+        root, best, idle = root[going], best[going], idle[going]
+    path.append(here.select(int(value.argmax())))
+    return Ascent(sorted(ends, key=lambda end: -float(end.log_joint)), path)
+
+
+def _measure(
+    target: Target, x: Tensor, root: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Each chain's value and gradient, a new root, and the curvature along its columns.
+
+    The curvature is 1 or -1 unless the root could not stretch far enough. The last result says
+    whether the old root was close enough to the new one for the measurement to be trusted.
+    """
+    chains, dim = x.shape
+    probes = torch.cat([x[:, None], x[:, None] + PROBE * root.mT], 1)
+    values, gradients, _ = target.evaluate(probes.flatten(0, 1))
+    values, gradients = values.view(chains, -1), gradients.view(chains, -1, dim)
+    hessian = (
+        ((gradients[:, :1] - gradients[:, 1:]) @ root / PROBE).nan_to_num().clamp(-1e150, 1e150)
+    )
+    # A probe that found no density went too far: treat its direction as very stiff.
+    lost = ~values[:, 1:].isfinite()
+    hessian = hessian.masked_fill(lost[:, None] | lost[..., None], 0) + (lost * 1e8).diag_embed()
+    # Of two readings of one entry, trust the one from the probe that stayed nearer.
+    stiffness = hessian.diagonal(dim1=1, dim2=2).abs().clamp(min=1)
+    weight = stiffness[:, None] / (stiffness[:, None] + stiffness[..., None])
+    hessian = weight * hessian + (weight * hessian).mT
+    balance = stiffness.rsqrt()
+    eigenvalues, basis = torch.linalg.eigh(hessian * balance[:, None] * balance[..., None])
+    stretch = eigenvalues.abs().clamp(min=MAX_STRETCH**-2).rsqrt()
+    change = balance.clamp(min=1 / MAX_STRETCH)[..., None] * basis * stretch[:, None]
+    curvature = eigenvalues * stretch.square()
+    sizes = change.norm(dim=1)
+    settled = (sizes.amax(-1) < 10) & (sizes.amin(-1) > 0.1)
+    return values[:, 0], gradients[:, 0], root @ change, curvature, settled
+
+
+def _search(target: Target, here: Laplace, step: Tensor) -> Tensor:
+    """The best of several lengths of each chain's step, all tried in one batch."""
+    lengths = step.new_tensor(STEP_LENGTHS)[:, None]
+    trials = here.loc[:, None] + (lengths * step[:, None]) @ here.root.mT
+    values = target.log_joint(trials.flatten(0, 1)).view(len(trials), -1)
+    value, index = values.max(1)
+    better = (value > here.log_joint)[:, None]
+    return torch.where(better, trials[torch.arange(len(trials)), index], here.loc)

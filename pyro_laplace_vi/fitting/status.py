@@ -1,0 +1,37 @@
+"""How a fit can end."""
+
+from enum import StrEnum
+
+
+class Status(StrEnum):
+    CONVERGED = "converged"
+    MAX_STEPS = "max_steps"
+    STALLED = "stalled"
+    NOISY = "noisy"
+    IMPROPER = "improper"
+    INTERRUPTED = "interrupted"
+    STOPPED = "stopped"
+
+
+EXPLANATIONS = {
+    Status.CONVERGED: "The fit converged.",
+    Status.MAX_STEPS: (
+        "The fit did not converge within max_steps. Raise it, or carry on with "
+        "fit(..., guide=result.guide)."
+    ),
+    Status.STALLED: (
+        "The fit did not converge: no step improves the ELBO, though its gradient is not small. "
+        "The density may jump or end abruptly near site {site!r}. Give each latent a prior whose "
+        "support the likelihood accepts."
+    ),
+    Status.NOISY: (
+        "The fit did not converge: even the most draws allowed leave site {site!r} uncertain. The "
+        "posterior is far from Gaussian there. Tighten its prior, or reparameterise it."
+    ),
+    Status.IMPROPER: (
+        "The fit did not converge: the posterior looks improper, as site {site!r} spreads without "
+        "limit. Give it a proper prior, or remove what makes it redundant."
+    ),
+    Status.INTERRUPTED: "The fit was interrupted. The guide holds the last good state.",
+    Status.STOPPED: "The callback stopped the fit before it converged.",
+}

@@ -1,0 +1,143 @@
+"""When a fit has converged.
+
+The test has no units: draws that the optimiser has not seen must ask for a step that changes no
+mean by more than `TOLERANCE` sds, and no sd by more than that share. When noise alone prevents
+that, the loss gets more draws.
+"""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from ..elbo.base import BatchedELBO
+from ..gaussian.estimate import Estimate, Preconditioner
+from ..gaussian.families import Gaussian, diagonal
+from ..optim.base import StepInfo
+from ..target.target import Target
+from .status import Status
+
+TOLERANCE = 0.05
+# Fixed draws are optimised well past the tolerance, to uncover directions of slow progress.
+SETTLED = 0.01
+MANY_PARTICLES = 2**10
+MAX_PARTICLES = 2**17
+MAX_DRAWN_NUMBERS = 2**25
+# A proper posterior is not this much wider than its start, nor than its own conditionals.
+MAX_SPREAD = 1e11
+
+
+def runaway(target: Target, start: Gaussian, end: Gaussian) -> int | None:
+    """The leading coordinate of a line from `end` along which the density never falls, if any."""
+    if not end.loc.abs().max() < 1e100:  # Too far out to probe, and beyond any real quantity.
+        return int(end.loc.abs().argmax())
+    distances = end.loc.new_tensor([0.0, 10.0, 1e3, 1e6])[:, None]
+    for line in (end.loc - start.loc, end.loc):
+        values = target.log_joint(end.loc + distances * line)
+        if (line / end.sd).abs().max() > 1 and (values > values[0] - 1).all():
+            return int((line / start.sd).abs().argmax())
+    return None
+
+
+class StoppingRule(ABC):
+    def __init__(self, loss: BatchedELBO, start: Gaussian) -> None:
+        self.loss = loss
+        self.start_sd = start.sd
+        self.max_particles = min(MAX_PARTICLES, MAX_DRAWN_NUMBERS // start.dim)
+        self.remaining = math.inf
+        """The size of the step that the last estimate asked for."""
+        self.culprit = 0
+        """The coordinate to blame if the fit fails."""
+
+    def check(self, info: StepInfo) -> Status | None:
+        """The status that the fit ends with after this step, or None to go on."""
+        gaussian = info.estimate.gaussian
+        spread = gaussian.sd / self.start_sd.minimum(diagonal(gaussian.factor))
+        if not spread.max() < MAX_SPREAD:
+            self.culprit = int(spread.argmax())
+            return Status.IMPROPER
+        step = self._step(info)
+        self.remaining = info.estimate.step_size(step)
+        mean, square = gaussian.unpack(step)
+        self.culprit = int((mean.abs() + diagonal(square).abs()).argmax())
+        return self._check(info)
+
+    @property
+    def tolerance(self) -> float:
+        """A posterior that needs many draws is far from Gaussian, so precision is worth less."""
+        return TOLERANCE * max(1.0, self.loss.num_particles / MANY_PARTICLES) ** 0.25
+
+    def _grow(self, factor: float) -> Status | None:
+        if self.loss.num_particles >= self.max_particles:
+            return Status.NOISY
+        doublings = min(max(math.ceil(math.log2(factor)), 1), 4)
+        self.loss.redraw(min(self.loss.num_particles * 2**doublings, self.max_particles))
+        return None
+
+    @abstractmethod
+    def _step(self, info: StepInfo) -> Tensor:
+        """The best guess at the step to the optimum."""
+
+    @abstractmethod
+    def _check(self, info: StepInfo) -> Status | None: ...
+
+
+class FixedDraws(StoppingRule):
+    """Optimise on one set of draws, then test the answer on another."""
+
+    def __init__(self, loss: BatchedELBO, start: Gaussian, test_particles: int) -> None:
+        super().__init__(loss, start)
+        self.test_particles = test_particles
+        self.testing = False
+        self.elbos: list[float] = []
+        self.dead_ends = 0
+
+    def _step(self, info: StepInfo) -> Tensor:
+        return info.proposal
+
+    def _check(self, info: StepInfo) -> Status | None:
+        if self.testing:
+            self.testing = False
+            if self.remaining < self.tolerance:
+                return Status.CONVERGED
+            if self.dead_ends >= 3:
+                return Status.STALLED
+            return self._grow(2 if self.dead_ends else (self.remaining / self.tolerance) ** 2)
+        self.elbos.append(info.estimate.elbo)
+        # Kinks leave a gradient that no step can follow, and gains far below the noise of these
+        # draws only fit that noise.
+        gain = max(self.elbos[-5:]) - max(self.elbos[:-5], default=-math.inf)
+        stuck = not gain > max(SETTLED**2, info.estimate.elbo_se / 20) and len(self.elbos) > 5
+        if self.remaining < SETTLED or stuck:
+            blocked = info.fraction < SETTLED and self.remaining > 2 * self.tolerance
+            self.dead_ends = self.dead_ends + 1 if blocked else 0
+            self.testing, self.elbos = True, []
+            self.loss.redraw(max(self.loss.num_particles, self.test_particles))
+        return None
+
+
+class FreshDraws(StoppingRule):
+    """Every step sees new draws, so every step is a test. Two in a row must pass."""
+
+    def __init__(self, loss: BatchedELBO, start: Gaussian) -> None:
+        super().__init__(loss, start)
+        self.previous: Estimate | None = None
+        self.passes = 0
+        self.disagreements = 0
+
+    def _step(self, info: StepInfo) -> Tensor:
+        return Preconditioner(info.estimate)(info.estimate.gradient)
+
+    def _check(self, info: StepInfo) -> Status | None:
+        previous, self.previous = self.previous, info.estimate
+        self.passes = self.passes + 1 if self.remaining < self.tolerance else 0
+        if self.passes >= 2:
+            return Status.CONVERGED
+        if previous is not None and not self.passes:
+            agreement = torch.cosine_similarity(previous.gradient, info.estimate.gradient, 0)
+            self.disagreements = self.disagreements + 1 if agreement < 0.5 else 0
+        if self.disagreements < 4:
+            return None
+        self.disagreements = 0
+        return self._grow(2)

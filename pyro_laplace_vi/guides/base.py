@@ -1,0 +1,267 @@
+"""What all our guides share: the layout, the sample sites, the params and pickling."""
+
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.infer.autoguide import AutoContinuous, AutoGuide, init_to_median
+from pyro.nn import PyroModule, PyroParam
+from pyro.nn.module import pyro_method
+from torch import Tensor
+from torch.distributions import constraints
+
+from ..gaussian.draws import standard_normal
+from ..gaussian.families import Gaussian
+from ..target.inspection import InitFn, inspect
+from ..target.layout import Layout, Site
+from ..target.program import Model, Program
+from ..target.replay import Message
+from ..target.supports import bijection
+from ..target.target import seeded
+from ..target.values import constrain, site_values
+from . import store
+
+# Quantiles that have no closed form come from this many quasi-random draws.
+QUANTILE_DRAWS = 4096
+
+
+class BaseGuide(AutoContinuous):
+    """An autoguide over one flat float64 vector of unconstrained latents."""
+
+    layout: Layout
+
+    def __init__(
+        self,
+        model: Model,
+        init_loc_fn: InitFn = init_to_median,
+        *,
+        create_plates: Callable[..., Any] | None = None,
+    ) -> None:
+        AutoGuide.__init__(self, model, create_plates=create_plates)
+        self.init_loc_fn = init_loc_fn
+        self.has_given_start = init_loc_fn is not init_to_median
+        self.model_params: dict[str, store.Entry] = {}
+        """The model's params as `fit` trained them, put back in the store when the guide runs."""
+        self.objective: Any = None
+        """Left here by one of our losses for one of our optimisers, as `SVI` passes only params."""
+        self._program: Program | None = None
+        self._model_id = id(getattr(model, "__func__", model))
+
+    @abstractmethod
+    def _create_params(self, start: Tensor, program: Program) -> None: ...
+
+    @abstractmethod
+    def gaussian(self) -> Gaussian:
+        """The guide's current Gaussian, detached."""
+
+    @abstractmethod
+    def move_to(self, gaussian: Gaussian) -> None:
+        """Write a Gaussian into the params, in place."""
+
+    @pyro_method
+    def set_up(self, *args: Any, **kwargs: Any) -> None:
+        """Inspect the model and create the params, unless that has been done."""
+        if self.prototype_trace is None:
+            self._setup_prototype(*args, **kwargs)
+
+    def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
+        program = Program(self.model, args, kwargs)
+        self.layout, start = inspect(program, self.init_loc_fn, self._loaded_dim())
+        self.latent_dim = self.layout.dim
+        frames = [frame for site in self.layout.sites.values() for frame in site.frames]
+        self._prototype_frames = {frame.name: frame for frame in frames}
+        if self.layout.moving:
+            subsampled = any(frame.size != frame.full_size for frame in frames)
+            self._program = program.on_all_rows() if subsampled else program
+        self._create_params(start, program)
+        self.plates = {frame.name: frame for frame in frames}  # `NeuTraReparam` reads their dims.
+        self.prototype_trace = poutine.Trace()
+        for site in self.layout.sites.values():
+            self.prototype_trace.add_node(site.name, **_prototype_node(site))
+
+    def _loaded_dim(self) -> int | None:
+        """The dimension of loaded params, if the first call is a prediction.
+
+        Such a call passes None for the observations, which then look like further latents.
+        """
+        found = store.stored(self._pyro_get_fullname("loc"))
+        loaded = found is not None and found.leaf not in store.owners
+        return len(found.leaf) if found and loaded and poutine.get_mask() is False else None
+
+    def _add_param(
+        self, name: str, value: Tensor, constraint: constraints.Constraint = constraints.real
+    ) -> None:
+        full_name = self._pyro_get_fullname(name)
+        found = store.stored(full_name)
+        if found is not None and found.leaf in store.owners:
+            # As with Pyro's guides, a new guide for the same model carries on from the last one.
+            same_model = store.owners[found.leaf].model_id == self._model_id
+            if same_model and found.leaf.shape == value.shape and not self.has_given_start:
+                value = torch.distributions.transform_to(constraint)(found.leaf.detach()).clone()
+        with pyro.get_param_store().scope(), poutine.block():
+            setattr(self, name, PyroParam(value.clone(), constraint))
+
+    @pyro_method
+    def leaves(self) -> dict[str, Tensor]:
+        """The unconstrained params, reconciled with the param store."""
+        for name, entry in self.model_params.items():
+            self.model_params[name] = store.claim(name, entry, store.Owner(weakref.ref(self), None))
+        owner, leaves = store.Owner(weakref.ref(self), self._model_id), {}
+        for name, (constraint, _) in self._pyro_params.items():
+            key = f"{name}_unconstrained"
+            entry = store.Entry(self._parameters[key], constraint)
+            leaves[name] = store.claim(self._pyro_get_fullname(name), entry, owner).leaf
+            if leaves[name] is not entry.leaf:
+                getattr(self, name)  # PyroModule adopts the store's tensor when it reads it.
+                leaves[name] = self._parameters[key]
+                store.owners[leaves[name]] = owner
+        return leaves
+
+    @pyro_method
+    def announce_params(self) -> None:
+        """Show the params to `SVI`, which trains only those that it sees being read."""
+        for name in self.leaves():
+            getattr(self, name)
+
+    def draw(self, z: Tensor) -> Tensor:
+        """Standard normal rows to flat unconstrained draws."""
+        return self.gaussian().colour(z)
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        self.set_up(*args, **kwargs)
+        self.objective = None  # Whatever loss is running now is not the one that left it.
+        latent = self.sample_latent(*args, **kwargs)
+        plates = self._create_plates(*args, **kwargs)
+        values = {}
+        for site, value, log_jacobian in self._constrain(latent, poutine.get_mask() is not False):
+            with ExitStack() as stack:
+                for frame in site.frames:
+                    plate = stack.enter_context(plates[frame.name])
+                    if len(plate) != frame.full_size:
+                        value = value.index_select(frame.dim - site.event_dim, plate)
+                        log_jacobian = log_jacobian.index_select(frame.dim, plate)
+                delta = dist.Delta(value.to(site.dtype), -log_jacobian, site.event_dim)
+                values[site.name] = pyro.sample(site.name, delta)
+        return values
+
+    def _constrain(self, latent: Tensor, density: bool) -> Iterator[tuple[Site, Tensor, Tensor]]:
+        """Each site with its value and log Jacobian, shaped for the plates around `latent`."""
+        rows = latent.reshape(-1, self.latent_dim)
+        moving = constrain(self._program, self.layout, rows) if self._program else {}
+        for name, unconstrained in self.layout.split(rows).items():
+            site = self.layout.sites[name]
+            if name in moving:
+                value, log_jacobian = moving[name]
+            else:
+                transform = bijection(site.support)
+                value = transform(unconstrained)
+                log_jacobian = rows.new_zeros(len(rows), *site.batch_shape)
+                if density:
+                    log_jacobian = site.log_jacobian(transform, unconstrained, value)
+            outer = _outer_shape(latent, site)
+            yield (
+                site,
+                value.reshape(outer + site.shape),
+                log_jacobian.reshape(outer + site.batch_shape),
+            )
+
+    def _unpack_latent(self, latent: Tensor) -> Iterator[tuple[Message, Tensor]]:
+        # `NeuTraReparam` reads this.
+        for name, unconstrained in self.layout.split(latent).items():
+            site, node = self.layout.sites[name], self.prototype_trace.nodes[name]
+            if site.moves:
+                support = _SupportAt(self, latent, name)
+                node = {**node, "fn": dist.ImproperUniform(support, (), ())}
+            shape = _outer_shape(latent, site) + site.unconstrained_shape
+            yield node, unconstrained.reshape(shape).to(site.dtype)
+
+    def _values(self, rows: Tensor, names: Sequence[str]) -> dict[str, Tensor]:
+        values = site_values(self._program, self.layout, rows, names)
+        return {name: value.to(self.layout.sites[name].dtype) for name, value in values.items()}
+
+    @torch.no_grad()
+    def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """The value of each latent at the centre of the guide."""
+        self.set_up(*args, **kwargs)
+        centre = self.draw(self.gaussian().loc.new_zeros(1, self.latent_dim))
+        return {n: value[0] for n, value in self._values(centre, list(self.layout.sites)).items()}
+
+    @torch.no_grad()
+    def quantiles(self, quantiles: Any, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """The marginal quantiles of each entry of each latent, stacked on a first dimension."""
+        self.set_up(*args, **kwargs)
+        gaussian = self.gaussian()
+        levels = torch.as_tensor(quantiles, dtype=torch.float64).to(gaussian.loc).reshape(-1)
+        signs = {name: self._monotone_sign(site) for name, site in self.layout.sites.items()}
+        found: dict[str, Tensor] = {}
+        for sign in {1, -1} & set(signs.values()):
+            rows = gaussian.loc + sign * torch.special.ndtri(levels)[:, None] * gaussian.sd
+            found |= self._values(rows, [name for name in signs if signs[name] == sign])
+        if mixing := [name for name in signs if not signs[name]]:
+            with seeded(0):
+                z = standard_normal(QUANTILE_DRAWS, gaussian.loc.new_empty(self.latent_dim))
+            ranks = (levels * (QUANTILE_DRAWS - 1)).round().long()
+            found |= {
+                n: v.sort(0).values[ranks] for n, v in self._values(self.draw(z), mixing).items()
+            }
+        return {name: found[name] for name in self.layout.sites}
+
+    def _monotone_sign(self, site: Site) -> int:
+        """1 or -1 if each entry is a rising or falling function of one Gaussian, and else 0."""
+        support = site.support
+        while isinstance(support, constraints.independent):
+            support = support.base_constraint
+        if site.moves or support.event_dim:
+            return 0
+        return -1 if isinstance(support, constraints.less_than) else 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        # AutoGuide's version takes the model away from the original too.
+        state = {**PyroModule.__getstate__(self), "master": None, "objective": None}
+        for entry in self.model_params.values():
+            vars(entry.leaf).pop("unconstrained", None)
+        if self.prototype_trace is not None:
+            state.update(_model=(None,), init_loc_fn=None)
+        return state
+
+
+def _outer_shape(latent: Tensor, site: Site) -> torch.Size:
+    """The batch shape of `latent`, less the singleton dimensions that the site's plates fill."""
+    batch = latent.shape[:-1]
+    cut = max(len(batch) - len(site.batch_shape), 0)
+    return batch[:cut] if batch[cut:].numel() == 1 else batch
+
+
+def _prototype_node(site: Site) -> Message:
+    """A stand-in for the model's site that holds none of its data."""
+    return {
+        "type": "sample",
+        "name": site.name,
+        "is_observed": False,
+        "infer": {},
+        "fn": dist.ImproperUniform(
+            site.support, site.batch_shape, site.shape[len(site.batch_shape) :]
+        ),
+        "value": torch.zeros((), dtype=site.dtype).expand(site.shape),
+        "cond_indep_stack": site.frames,
+    }
+
+
+class _SupportAt(constraints.Constraint):
+    """A moving support, pinned to the latent vector that fixes it."""
+
+    def __init__(self, guide: BaseGuide, latent: Tensor, name: str) -> None:
+        self.guide, self.latent, self.name = guide, latent, name
+
+    def constrain(self, unconstrained: Tensor) -> Tensor:
+        sites = self.guide._constrain(self.latent, density=False)
+        return next(value for site, value, _ in sites if site.name == self.name).to(unconstrained)
+
+
+torch.distributions.biject_to.register(_SupportAt, lambda support: support.constrain)

@@ -1,0 +1,96 @@
+"""Sharing Pyro's global param store.
+
+Two guides of one class use the same param names, and so may two models. Each tensor is therefore
+recorded with the guide that it belongs to, and a guide puts its own tensors back whenever it runs.
+A tensor with no owner was put in the store by the user, and wins.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import pyro
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+from torch.distributions.constraints import Constraint
+from torch.utils.weak import WeakIdKeyDictionary
+
+
+class Entry(NamedTuple):
+    leaf: Tensor
+    constraint: Constraint
+
+
+class Owner(NamedTuple):
+    guide: weakref.ref
+    model_id: int | None
+    """Identifies the guide's model, or is None for a param of the model itself."""
+
+
+owners: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+
+def stored(name: str) -> Entry | None:
+    store = pyro.get_param_store()
+    return Entry(store._params[name], store._constraints[name]) if name in store else None
+
+
+def put(name: str, entry: Entry) -> None:
+    store = pyro.get_param_store()
+    if name in store:
+        del store[name]
+    store.set_state({"params": {name: entry.leaf}, "constraints": {name: entry.constraint}})
+
+
+def claim(name: str, entry: Entry, owner: Owner) -> Entry:
+    """Make sure that the store holds `entry`, unless the user has loaded another, and return it."""
+    current = stored(name)
+    if current is None or (current.leaf is not entry.leaf and current.leaf in owners):
+        put(name, entry)
+    elif current.leaf is not entry.leaf:
+        if current.leaf.shape != entry.leaf.shape:
+            raise ValueError(
+                f"The param store holds {name!r} with shape {tuple(current.leaf.shape)}, but this "
+                f"guide needs {tuple(entry.leaf.shape)}. It was saved for another model: load the "
+                "right file, or call pyro.clear_param_store()."
+            )
+        entry = current
+    owners[entry.leaf] = owner
+    return entry
+
+
+def guide_of(leaf: Tensor) -> Any:
+    """The guide that `leaf` is a param of, if it is one of ours."""
+    owner = owners.get(leaf)
+    return None if owner is None or owner.model_id is None else owner.guide()
+
+
+@contextmanager
+def without_earlier_fits() -> Iterator[None]:
+    """Let a model initialise its params afresh where an earlier `fit` has used their names."""
+    store = pyro.get_param_store()
+    aside = {}
+    for name, leaf in list(store.named_parameters()):
+        if leaf in owners and owners[leaf].model_id is None:
+            aside[name] = Entry(leaf, store._constraints[name])
+            del store[name]
+    try:
+        with _ReadsOf(aside):
+            yield
+    finally:
+        for name in aside.keys() - store.keys():
+            put(name, aside[name])
+
+
+class _ReadsOf(Messenger):
+    """Puts a param back if a model reads it without giving an initial value."""
+
+    def __init__(self, aside: dict[str, Entry]) -> None:
+        super().__init__()
+        self.aside = aside
+
+    def _pyro_param(self, msg: dict[str, Any]) -> None:
+        name = msg["name"]
+        if len(msg["args"]) == 1 and name in self.aside and stored(name) is None:
+            put(name, self.aside[name])

@@ -1,0 +1,1 @@
+"""Optimisers: a direction proposes a step, and a control sizes and takes it."""

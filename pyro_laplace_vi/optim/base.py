@@ -1,0 +1,126 @@
+"""The one loop that joins a direction and a control, as a Pyro optimiser."""
+
+from collections.abc import Iterable
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import pyro
+import torch
+from pyro.optim import PyroOptim
+from torch import Tensor
+
+from ..gaussian.estimate import Estimate
+from ..gaussian.families import identity_like
+from ..guides.gaussian import GaussianGuide
+from ..guides.store import guide_of
+from .controls import Control, Rate
+from .directions import Adam, Direction
+
+# Params that come with a gradient alone take Adam steps of at most this size.
+PLAIN_PARAM_LR = 0.1
+
+
+class StepInfo(NamedTuple):
+    """What a step on a guide saw and did."""
+
+    estimate: Estimate
+    proposal: Tensor
+    fraction: float
+
+
+class Stepper(NamedTuple):
+    direction: Any
+    control: Any
+
+
+class NaturalOptimizer(PyroOptim):
+    """Moves our guides in their local coordinates, and any other param by Adam."""
+
+    needs_objective: ClassVar[bool] = False
+    """Whether gradients alone, as Pyro's losses leave them, are too little."""
+
+    def __init__(self, direction: Direction, control: Control) -> None:
+        super().__init__(torch.optim.Adam, {})
+        self._template = Stepper(direction, control)
+        self._steppers: dict[Any, tuple[str, Stepper]] = {}
+        self.last_step: StepInfo | None = None
+
+    def __call__(self, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> None:
+        plain = set(params)
+        for guide in {guide_of(leaf) for leaf in plain} - {None}:
+            objective, guide.objective = guide.objective, None
+            if objective is None:
+                objective = self._from_gradients(guide)
+            else:
+                plain -= set(objective.target.params.values())
+            plain -= set(guide.leaves().values())
+            self._step_guide(guide, objective)
+        for leaf in plain:
+            self._step_plain(leaf)
+
+    def _step_guide(self, guide: GaussianGuide, objective: Any) -> None:
+        direction, control = self._stepper(guide, guide._pyro_name, self._template)
+        estimate = objective.latest
+        proposal = direction.propose(estimate)
+        fraction = control.take(objective, estimate, proposal)
+        direction.taken(fraction * proposal if fraction else None)
+        self.last_step = StepInfo(estimate, proposal, fraction)
+
+    @torch.no_grad()
+    def _step_plain(self, leaf: Tensor) -> None:
+        if leaf.grad is None:
+            return
+        name = pyro.get_param_store().param_name(leaf)
+        _require_finite(leaf.grad, name)
+        adam, rate = self._stepper(leaf, name, Stepper(Adam(), Rate(lr=PLAIN_PARAM_LR)))
+        leaf -= rate.lr * rate.share(leaf.grad) ** 0.5 * adam.normalise(leaf.grad)
+
+    def _from_gradients(self, guide: GaussianGuide) -> "_Gradients":
+        if self.needs_objective:
+            raise TypeError(
+                f"{type(self).__name__} needs curvature and trial values, which Pyro's losses and "
+                "composite guides do not give. Use PathwiseELBO with a single guide, or use "
+                "NaturalGradient or NaturalAdam."
+            )
+        gaussian, gradient = guide.gaussian(), guide.natural_gradient()
+        _require_finite(gradient, guide._pyro_name)
+        return _Gradients(
+            guide, Estimate(gaussian, 0.0, 0.0, gradient, identity_like(gaussian.loc))
+        )
+
+    def _stepper(self, key: Any, name: str, template: Stepper) -> Stepper:
+        if key not in self._steppers:
+            self._steppers[key] = name, deepcopy(template)
+        stepper = self._steppers[key][1]
+        for part, state in zip(stepper, self._state_waiting_to_be_consumed.pop(name, ())):
+            vars(part).update(deepcopy(state))
+        return stepper
+
+    def get_state(self) -> dict[str, Any]:
+        steppers = self._steppers.values()
+        live = {name: [vars(part) for part in stepper] for name, stepper in steppers}
+        return deepcopy(live | self._state_waiting_to_be_consumed)
+
+    def load(self, filename: str, map_location: Any = None) -> None:
+        """Load the state that `save` wrote. Unlike Pyro's, this runs no code from the file."""
+        self.set_state(torch.load(filename, map_location=map_location, weights_only=True))
+
+
+@dataclass
+class _Gradients:
+    """The part of an objective that can be rebuilt from gradients."""
+
+    guide: GaussianGuide
+    latest: Estimate
+
+    def move(self, estimate: Estimate, step: Tensor) -> None:
+        self.guide.move_to(estimate.gaussian.retract(step))
+
+
+def _require_finite(gradient: Tensor, name: str) -> None:
+    if not gradient.isfinite().all():
+        raise ValueError(
+            f"The gradient of {name!r} is not finite, so it was left as it was. Check the data for "
+            "NaN, or use PathwiseELBO, which names the site at fault."
+        )

@@ -1,0 +1,101 @@
+"""Bad models and bad data get a message that names the site and the cause."""
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+
+from pyro_laplace_vi import AutoFullCovariance, ConvergenceWarning, ModelError, Status
+from tests.models import fit, flat, regression, regression_data
+
+
+def normal(name="x", *shape):
+    return pyro.sample(name, dist.Normal(0.0, 1.0).expand(shape).to_event(len(shape)))
+
+
+def changing():
+    if normal() > 0:
+        normal("extra")
+
+
+def own_minibatch():
+    x = normal()
+    with pyro.plate("rows", 100, subsample=torch.arange(5)):
+        pyro.sample("y", dist.Normal(x, 1.0), obs=torch.zeros(5))
+
+
+def column_against_row():
+    pyro.sample("y", dist.Normal(normal() * torch.ones(5), 1.0), obs=torch.ones(5, 1))
+
+
+def dropout():
+    pyro.factor("f", -torch.nn.functional.dropout(normal("x", 9)).square().sum())
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda: None, "no continuous latent"),
+        (lambda: pyro.sample("k", dist.Bernoulli(0.5)), "'k' is a discrete latent.*enumerate"),
+        (lambda: pyro.sample("d", dist.Delta(normal())), "'d'.*pyro.deterministic"),
+        (lambda: pyro.sample("u", dist.ProjectedNormal(torch.ones(3))), "'u'.*reparam"),
+        (lambda: pyro.factor("wall", normal() - torch.inf), "'wall'.*-inf"),
+        (lambda: pyro.sample("y", dist.Poisson(normal().exp()), obs=torch.tensor(-1.0)), "support"),
+        (lambda: pyro.sample("y", dist.Bernoulli(normal() + 9), obs=torch.tensor(1.0)), "'probs'"),
+        (changing, "'extra' appears in some runs"),
+        (own_minibatch, "plate 'rows'"),
+        (column_against_row, "'y'.*do not line up"),
+        (dropout, "random numbers"),
+    ],
+)
+def test_models_that_cannot_be_fitted(model, message):
+    with pytest.raises(ModelError, match=message):
+        fit(model)
+
+
+def test_too_many_dimensions_for_a_dense_covariance():
+    def model():
+        normal("big", 10**5)
+
+    with pytest.raises(ModelError, match=r"'big'.*AutoMeanField"):
+        fit(model, guide=AutoFullCovariance(model))
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_non_finite_data(bad):
+    x, y = regression_data()
+    with pytest.raises(ModelError, match=r"'y' observes 1 NaN or infinite .* index \[7\]"):
+        fit(regression, x, y.index_fill(0, torch.tensor(7), bad))
+    with pytest.raises(ModelError, match=r"'y'.*argument 1 holds NaN"):
+        fit(regression, x.index_fill(0, torch.tensor(7), bad), y)
+
+
+def redundant():
+    pyro.sample("y", dist.Normal(flat("v") + flat("v2"), 1.0), obs=torch.tensor(1.0))
+
+
+def separable():
+    x = torch.linspace(-1, 1, 20)
+    pyro.sample("y", dist.Bernoulli(logits=flat("v") * x).to_event(1), obs=(x > 0).double())
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: (normal(), flat("v")),
+        lambda: (
+            normal(),
+            pyro.sample("v", dist.ImproperUniform(dist.constraints.positive, (), ())),
+        ),
+        redundant,
+        separable,
+    ],
+)
+def test_an_improper_posterior(model):
+    with pytest.warns(ConvergenceWarning, match="improper, as site 'v"):
+        assert fit(model).status is Status.IMPROPER
+
+
+def test_a_guide_that_is_not_ours():
+    with pytest.raises(TypeError, match="SVI loop"):
+        fit(normal, guide=pyro.infer.autoguide.AutoNormal(normal))
