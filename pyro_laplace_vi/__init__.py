@@ -1,12 +1,14 @@
 """Accurate posteriors for Pyro models, with no tuning."""
 
 from .elbo.pathwise import PathwiseELBO
-from .errors import ConvergenceWarning, ModelError
+from .elbo.score import ScoreELBO
+from .errors import ConvergenceWarning, ModelError, SimulatorError
 from .fitting.fit import fit
 from .fitting.result import Result, Step
 from .fitting.status import Status
 from .guides.gaussian import AutoFullCovariance, AutoMeanField
-from .optim.optimizers import NaturalAdam, NaturalGradient, NaturalQuasiNewton
+from .optim.optimizers import NaturalAdam, NaturalGradient, NaturalNewton, NaturalQuasiNewton
+from .simulators.simulator import Simulator
 
 __all__ = [
     "AutoFullCovariance",
@@ -17,7 +19,11 @@ __all__ = [
     "NaturalGradient",
     "NaturalQuasiNewton",
     "PathwiseELBO",
+    "NaturalNewton",
     "Result",
+    "ScoreELBO",
+    "Simulator",
+    "SimulatorError",
     "Status",
     "Step",
     "fit",

@@ -1,5 +1,7 @@
 """What the package raises and warns."""
 
+from typing import Any, get_args
+
 
 class ModelError(ValueError):
     """The model or its data cannot be fitted. The message gives the site, cause and remedy."""
@@ -7,3 +9,19 @@ class ModelError(ValueError):
 
 class ConvergenceWarning(UserWarning):
     """A fit ended before it converged."""
+
+
+class SimulatorError(RuntimeError):
+    """A simulator's runs all failed. The solver's own error is the cause."""
+
+
+def require_positive(**settings: float | None) -> None:
+    for name, value in settings.items():
+        if value is not None and not value > 0:
+            raise ValueError(f"{name} must be positive, not {value}.")
+
+
+def require_choice(**options: tuple[Any, Any]) -> None:
+    for name, (value, choices) in options.items():
+        if value not in get_args(choices):
+            raise ValueError(f"{name} must be one of {get_args(choices)}, not {value!r}.")

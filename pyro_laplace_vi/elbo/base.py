@@ -30,17 +30,33 @@ class BatchedELBO(Trace_ELBO):
             raise ValueError(f"num_particles must be a positive integer, not {num_particles!r}.")
         super().__init__(num_particles=num_particles, **options)
         self._objective: Objective | None = None
+        self._model: Model | None = None
         self._signature: list[Any] = []
 
     @abstractmethod
-    def estimate(self, gaussian: Gaussian, target: Target) -> Estimate:
-        """The ELBO at a Gaussian, with the gradient by the model's params in their own units."""
+    def estimate(self, gaussian: Gaussian, target: Target, *, learn: bool = True) -> Estimate:
+        """The ELBO at a Gaussian, with the gradient by the model's params in their own units.
+
+        Without `learn`, the evaluations leave no trace in later estimates.
+        """
+
+    def accept(self) -> None:
+        """The state of the last estimate has been kept."""
 
     def redraw(self, num_particles: int) -> None:
         """Use this many new draws from now on."""
         self.num_particles = num_particles
         if self._objective is not None:
             self._objective.forget()
+
+    def restart(self) -> None:
+        """Forget what was learned about the log joint, which has changed."""
+
+    def make_target(self, program: Program, guide: Any, last: Target | None) -> Target:
+        """`last` is the target of a call with arguments of the same shapes, if there was one."""
+        target = Target(program, guide.layout, guide.gaussian().loc, last and last.plan)
+        target.last_run.update(last.last_run if last else {})
+        return target
 
     def bind(
         self, program: Program, guide: GaussianGuide, target: Target | None = None
@@ -49,25 +65,23 @@ class BatchedELBO(Trace_ELBO):
         guide.set_up(*program.args, **program.kwargs)
         guide.announce_params()
         last, signature = self._objective, [_identity(value) for value in program.inputs()]
-        same = (
-            last is not None and last.guide is guide and last.target.program.model == program.model
-        )
-        if last is None or not same or target is not None:
-            target = target or Target(program, guide.layout, guide.gaussian().loc)
-            last = self._objective = Objective(guide, target, self.estimate)
+        if last is None or last.guide is not guide or self._model != program.model or target:
+            target = target or self.make_target(program, guide, None)
+            last = self._objective = Objective(guide, target, self)
+            self.restart()
         elif signature != self._signature:
             alike = [key[0] for key in signature] == [key[0] for key in self._signature]
-            plan = last.target.plan if alike else None
-            last.target = Target(program, guide.layout, guide.gaussian().loc, plan)
+            last.target = self.make_target(program, guide, last.target if alike else None)
             last.forget()
-        self._signature = signature
+            self.restart()
+        self._model, self._signature = program.model, signature
         return last
 
     def loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> float:
         if not isinstance(guide, GaussianGuide):
             return super().loss(model, guide, *args, **kwargs)
         objective = self.bind(Program(model, args, kwargs), guide)
-        return -self.estimate(guide.gaussian(), objective.target).elbo
+        return -self.estimate(guide.gaussian(), objective.target, learn=False).elbo
 
     def differentiable_loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
         if not isinstance(guide, GaussianGuide):
@@ -87,7 +101,7 @@ class BatchedELBO(Trace_ELBO):
         return loss.item()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_objective": None, "_signature": []}
+        return {**vars(self), "_objective": None, "_model": None, "_signature": []}
 
 
 def _identity(value: Any) -> tuple[Any, ...]:

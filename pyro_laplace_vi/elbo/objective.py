@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +15,9 @@ from ..gaussian.families import Gaussian, identity_like
 from ..gaussian.svec import SQRT2
 from ..guides.gaussian import GaussianGuide
 from ..target.checks import explain_non_finite
-from ..target.target import Target, new_seed, seeded
+from ..target.seeding import new_seed, seeded
+from ..target.target import Target
 from .params import param_scales
-
-Estimator = Callable[[Gaussian, Target], Estimate]
 
 # The params' scales are measured again after this many steps, and kept if within this factor.
 RESCALE_INTERVAL = 10
@@ -27,8 +27,8 @@ RESCALE_FACTOR = 2.0
 class Objective:
     """The ELBO as a function of the current values of the guide's and the model's params."""
 
-    def __init__(self, guide: GaussianGuide, target: Target, estimator: Estimator) -> None:
-        self.guide, self.target, self.estimator = guide, target, estimator
+    def __init__(self, guide: GaussianGuide, target: Target, loss: Any) -> None:
+        self.guide, self.target, self.loss = guide, target, loss
         self.latest: Estimate | None = None
         """The last estimate at a state that was kept."""
         self._kept: tuple[list[tuple[int, int]], Estimate] | None = None
@@ -46,12 +46,13 @@ class Objective:
             estimate = kept[1]
         else:
             estimate = self.estimate()
+        self.loss.accept()
         self.latest = estimate if estimate.is_finite else self._retreat(estimate)
         return self.latest
 
     def estimate(self) -> Estimate:
         """A new estimate here."""
-        estimate = self.estimator(self.guide.gaussian(), self.target)
+        estimate = self.loss.estimate(self.guide.gaussian(), self.target)
         if not len(estimate.param_part(estimate.gradient)):
             return estimate
         if self._param_scale is None:
@@ -114,7 +115,8 @@ class Objective:
         gaussian, old = self.guide.gaussian(), self._param_scale
         with seeded(self._steps):
             x = gaussian.colour(antithetic(8, gaussian.loc))[: self.target.plan.chunk]
-            new = param_scales(self.target, x)
+            # One run of any simulators is enough to find a scale.
+            new = param_scales(self.target, gaussian.loc[None] if self.target.layout.calls else x)
         if old is not None and (new / old).log().abs().max() < math.log(RESCALE_FACTOR):
             return False
         self._param_scale = new
@@ -126,8 +128,17 @@ class Objective:
         centre = self.target.evaluate(gaussian.loc[None], gaussian.loc.new_ones(1))
         if not (centre.values.sum() + centre.param_gradient.sum()).isfinite():
             target = self.target
-            explain_non_finite(target.program, target.layout, gaussian.loc, "at the guide's mean")
+            row = target.solved(gaussian.loc[None])[0]
+            explain_non_finite(target.program, target.layout, row, "at the guide's mean")
         ones = identity_like(gaussian.factor)
         gradient = torch.zeros_like(estimate.gradient)
         gradient[: gaussian.size] = gaussian.pack(torch.zeros_like(gaussian.loc), -ones / SQRT2)
-        return replace(estimate, elbo=-math.inf, gradient=gradient, precision=ones)
+        return replace(
+            estimate,
+            elbo=-math.inf,
+            gradient=gradient,
+            precision=ones,
+            precision_noise=0.0,
+            smooth=None,
+            higher=None,
+        )

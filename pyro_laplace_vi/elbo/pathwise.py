@@ -6,11 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import ModelError
+from ..gaussian.curvature import higher_from_gradients
 from ..gaussian.draws import antithetic, quadrature
 from ..gaussian.estimate import Estimate
-from ..gaussian.families import Gaussian, identity_like
+from ..gaussian.families import Gaussian, identity_like, product
 from ..gaussian.svec import SQRT2
-from ..target.target import Target, new_seed
+from ..simulators.simulator import no_gradients
+from ..target.seeding import new_seed
+from ..target.target import Target, run_simulator
 from .base import BatchedELBO, fill_invalid
 
 
@@ -31,7 +35,8 @@ class PathwiseELBO(BatchedELBO):
         super().redraw(num_particles)
         self._fixed = None
 
-    def estimate(self, gaussian: Gaussian, target: Target) -> Estimate:
+    def estimate(self, gaussian: Gaussian, target: Target, *, learn: bool = True) -> Estimate:
+        _require_gradients(target)
         name, z, weights = self._draws(gaussian)
         values, gradients, param_gradient = target.evaluate(gaussian.colour(z), weights)
         valid = values.isfinite()
@@ -45,14 +50,20 @@ class PathwiseELBO(BatchedELBO):
         log_ratios = fill_invalid(values - gaussian.log_density(z), weights)
         elbo = (weights * log_ratios).mean()
         pairs = (weights * (log_ratios - elbo)).view(2, -1).mean(0)
+        # A Hessian is symmetric, so whatever is not shows the noise.
+        noise = float((moment - moment.t()).norm()) / math.sqrt(gaussian.dim)
+
+        residuals = excess - weights[:, None] * (excess.mean(0) + product(z, moment.t()))
+        spread = float(residuals.square().mean()) * gaussian.size * gaussian.dim / len(z)
         return Estimate(
             gaussian,
             elbo=float(elbo),
             elbo_se=float(pairs.std()) / math.sqrt(len(pairs)) if len(pairs) > 1 else 0.0,
             gradient=torch.cat([gradient, param_gradient / len(z)]),
             precision=identity_like(moment) - (moment + moment.t()) / 2,
-            # A Hessian is symmetric, so whatever is not shows the noise.
-            precision_noise=float((moment - moment.t()).norm()) / math.sqrt(gaussian.dim),
+            precision_noise=noise,
+            higher=lambda: higher_from_gradients(gaussian, z, residuals),
+            noise=max(noise, math.sqrt(spread)),
             draws=None if target.plan.is_random else name,
         )
 
@@ -63,3 +74,13 @@ class PathwiseELBO(BatchedELBO):
         if self._fixed is None or self._fixed[1].shape[-1] != gaussian.dim:
             self._fixed = new_seed(), *quadrature(self.num_particles, gaussian.loc)
         return self._fixed
+
+
+def _require_gradients(target: Target) -> None:
+    if target.layout.calls and target.solver is run_simulator:
+        raise no_gradients(target.simulators[0].name)
+    if not target.plan.accepts_gradients:
+        raise ModelError(
+            "The model leaves PyTorch, as with .numpy(), so it has no gradients. Use fit(model) or "
+            "ScoreELBO, and wrap the solver in a Simulator."
+        )

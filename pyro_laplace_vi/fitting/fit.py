@@ -21,7 +21,8 @@ from ..optim.base import NaturalOptimizer, StepInfo
 from ..optim.optimizers import NaturalGradient, NaturalQuasiNewton
 from ..target.checks import check_parameters
 from ..target.program import Model, Program
-from ..target.target import Target, new_seed, seeded
+from ..target.seeding import new_seed, seeded
+from ..target.target import Target
 from .result import Result, Step
 from .start import find_start
 from .status import EXPLANATIONS, Status

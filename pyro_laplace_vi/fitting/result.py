@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..gaussian.draws import standard_normal
 from ..guides.base import BaseGuide
-from ..target.target import Target, seeded
+from ..target.seeding import seeded
+from ..target.target import Target
 from ..target.values import site_values
 from .status import Status
 from .summary import summarise

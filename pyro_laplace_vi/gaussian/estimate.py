@@ -1,11 +1,13 @@
 """What one batch of draws says about the ELBO."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from .curvature import MAX_DENSE_SIZE, Curvature
 from .families import Gaussian, identity_like, map_spectrum, product
 from .svec import SQRT2
 
@@ -29,6 +31,12 @@ class Estimate:
     """Minus the expected whitened Hessian of the log joint: a matrix, or just its diagonal."""
     precision_noise: float = 0.0
     """The likely error in an eigenvalue of `precision`."""
+    higher: Callable[[], Tensor] | None = None
+    """Computes the rest of the Hessian."""
+    noise: float = 0.0
+    """The likely error in an eigenvalue of the whole Hessian."""
+    smooth: Callable[[], tuple[Tensor, Tensor]] | None = None
+    """Computes the gradient and precision of a quadratic fitted to this and earlier batches."""
     param_scale: Tensor | None = None
     draws: int | None = None
     """Names the draws if they are fixed: estimates that share it have no noise between them."""
@@ -36,6 +44,33 @@ class Estimate:
     @property
     def is_finite(self) -> bool:
         return math.isfinite(self.elbo + float(self.gradient.sum()))
+
+    def curvature(self) -> Curvature:
+        if self.higher is None or self.gaussian.size > MAX_DENSE_SIZE:
+            return Curvature(self.precision, None, self.precision_noise)
+        return Curvature(self.precision, self.higher(), self.noise)
+
+    def denoised(self) -> "Estimate":
+        """Shrunk toward the fitted quadratic, until the noise is below the optimum's curvature.
+
+        The quadratic has seen many more draws than this batch. The shrinkage, and with it any
+        bias, vanishes as the batch grows.
+        """
+        if self.smooth is None:
+            return self
+        trust, higher = 1 / math.hypot(1, self.noise), self.higher
+        gradient, precision = self.smooth()
+        return replace(
+            self,
+            gradient=torch.cat([gradient, self.param_part(self.gradient)]).lerp(
+                self.gradient, trust
+            ),
+            precision=precision.lerp(self.precision, trust),
+            precision_noise=trust * self.precision_noise,
+            higher=higher and (lambda: trust**2 * higher()),
+            noise=trust * max(self.precision_noise, trust * self.noise),
+            smooth=None,
+        )
 
     def param_part(self, step: Tensor) -> Tensor:
         return step[self.gaussian.size :]

@@ -77,6 +77,20 @@ class Gaussian(ABC):
         """The log density at `colour(z)`."""
         return -(z.square().sum(-1) + self.dim * LOG_2PI) / 2 - self.log_det
 
+    @property
+    def entropy(self) -> Tensor:
+        return self.log_det + self.dim * (1 + LOG_2PI) / 2
+
+    def scores(self, z: Tensor) -> Tensor:
+        """The gradient of log q at each draw. Their covariance is the identity."""
+        ones = self._to_vector(identity_like(self.factor))
+        return torch.cat([z, (self.pack_outer(z, z) - ones) / SQRT2], -1)
+
+    def score_sum(self, z: Tensor, weights: Tensor) -> Tensor:
+        """`weights @ scores(z)`, without a row for each draw."""
+        second = len(z) * self.cross_moment(z * weights[:, None], z)
+        return self.pack(weights @ z, (second - weights.sum() * identity_like(second)) / SQRT2)
+
     def scaled(self, by: float) -> Self:
         return type(self)(self.loc, self.factor * by)
 

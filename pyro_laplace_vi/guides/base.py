@@ -23,7 +23,7 @@ from ..target.layout import Layout, Site
 from ..target.program import Model, Program
 from ..target.replay import Message
 from ..target.supports import bijection
-from ..target.target import seeded
+from ..target.seeding import seeded
 from ..target.values import constrain, site_values
 from . import store
 

@@ -10,13 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..errors import require_positive
 from ..gaussian.estimate import Estimate
-
-
-def require_positive(**settings: float | None) -> None:
-    for name, value in settings.items():
-        if value is not None and not value > 0:
-            raise ValueError(f"{name} must be positive, not {value}.")
 
 
 @dataclass

@@ -9,8 +9,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ..gaussian.curvature import Curvature, newton_step
 from ..gaussian.estimate import Estimate, Preconditioner
 from ..gaussian.families import product
+
+MIN_NEWTON_CURVATURE = 1e-3
+# Vectors from before a larger change of the log covariance belong to other coordinates.
+MAX_FRAME_CHANGE = 1.0
 
 
 class Direction(ABC):
@@ -67,6 +72,29 @@ class Adam(Direction):
 
 
 @dataclass
+class Newton(Direction):
+    """Newton's step in local coordinates, with the curvature averaged over accepted states."""
+
+    full: bool = True
+    averaging: float = 0.25
+    regularization: float | None = None
+    lagged: tuple[Tensor, tuple[Tensor, Tensor | None, float]] | None = None
+    """The last accepted Gaussian's factor, and the average curvature as it whitens it."""
+
+    def propose(self, estimate: Estimate) -> Tensor:
+        estimate = estimate if self.regularization else estimate.denoised()
+        q, curvature = estimate.gaussian, estimate.curvature()
+        if self.lagged is not None and self.averaging:
+            factor, average = self.lagged
+            earlier = Curvature(*average).transported(type(q)(q.loc, factor), q)
+            curvature = earlier.blended(curvature, self.averaging)
+        self.lagged = q.factor, (curvature.precision, curvature.higher, curvature.noise)
+        floor = self.regularization or max(MIN_NEWTON_CURVATURE, curvature.noise)
+        step = newton_step(q, estimate.gradient, curvature, floor, full=self.full)
+        return torch.cat([step, estimate.param_part(estimate.gradient) / max(floor, 1.0)])
+
+
+@dataclass
 class QuasiNewton(Direction):
     """L-BFGS on top of the Gaussian preconditioner, learning from steps on the same draws."""
 
@@ -110,7 +138,3 @@ class QuasiNewton(Direction):
                 self.pairs = [*self.pairs, (self.step, fall)][-self.memory :]
         self.gradient, self.param_scale = estimate.gradient, estimate.param_scale
         self.draws = estimate.draws if estimate.is_finite else None
-
-
-# Vectors from before a larger change of the log covariance belong to other coordinates.
-MAX_FRAME_CHANGE = 1.0

@@ -4,9 +4,15 @@ All take `max_covariance_log_step`, the most that a step may change the log of t
 direction, and `max_mean_step`, the most that a first step may move the mean, in sds.
 """
 
+from typing import Literal
+
+from ..errors import require_choice, require_positive
 from .base import NaturalOptimizer
 from .controls import LineSearch, Rate
-from .directions import Adam, QuasiNewton, Steepest
+from .directions import Adam, Newton, QuasiNewton, Steepest
+
+Hessian = Literal["full", "diagonal"]
+Lag = Literal["lagged", "same_sample"]
 
 
 class NaturalGradient(NaturalOptimizer):
@@ -46,6 +52,45 @@ class NaturalAdam(NaturalOptimizer):
     ) -> None:
         rate = _rate(lr, 1.0, max_covariance_log_step, max_mean_step)
         super().__init__(Adam(betas, eps, whitened), rate)
+
+
+class NaturalNewton(NaturalOptimizer):
+    """Newton's method in whitened coordinates, with a stochastic non-monotone line search.
+
+    :param hessian: Solve with the "full" whitened Hessian, or with its "diagonal".
+    :param curvature: "lagged" averages the Hessian over accepted states. "same_sample" takes it
+        from the batch that gave the gradient.
+    :param averaging: The weight of the past in that average.
+    :param regularization: A fixed floor under the whitened eigenvalues, which are 1 at the optimum.
+        By default the floor is their measured noise.
+    :param initial_step: The share of Newton's step that the first trial takes.
+    :param max_step: The most that any trial takes.
+    """
+
+    needs_objective = True
+
+    def __init__(
+        self,
+        *,
+        hessian: Hessian = "full",
+        curvature: Lag = "lagged",
+        averaging: float = 0.25,
+        regularization: float | None = None,
+        initial_step: float = 1.0,
+        max_step: float = 1.0,
+        max_covariance_log_step: float = 1.0,
+        max_mean_step: float = 10.0,
+    ) -> None:
+        require_choice(hessian=(hessian, Hessian), curvature=(curvature, Lag))
+        require_positive(regularization=regularization)
+        if not 0 <= averaging < 1:
+            raise ValueError(f"averaging must lie in [0, 1), not {averaging}.")
+        super().__init__(
+            Newton(hessian == "full", averaging if curvature == "lagged" else 0.0, regularization),
+            LineSearch(
+                max_covariance_log_step, max_mean_step, initial_step=initial_step, max_step=max_step
+            ),
+        )
 
 
 class NaturalQuasiNewton(NaturalOptimizer):

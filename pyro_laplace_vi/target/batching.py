@@ -41,10 +41,10 @@ class Batcher:
             stack.enter_context(default_float64())
             # Validation branches on values, which vmap forbids. `checks` covers what it would.
             stack.enter_context(dist.util.validation_enabled(False))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "There is a performance drop|Converting a tensor")
             if not self.vectorised:
                 return tree_map(lambda *rows: torch.stack(rows), *map(prepared, x))
-            stack.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", "There is a performance drop")
             return torch.vmap(prepared, randomness=randomness)(x)
 
 

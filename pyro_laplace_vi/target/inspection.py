@@ -11,15 +11,16 @@ import pyro.distributions as dist
 import torch
 from pyro import poutine
 from pyro.distributions.util import broadcast_shape
-from pyro.infer.autoguide.initialization import InitMessenger
+from pyro.infer.autoguide.initialization import InitMessenger, init_to_median, init_to_sample
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from ..errors import ModelError
+from ..errors import ModelError, SimulatorError
+from ..simulators.signature import Signature
 from .batching import NUMERICAL_ERRORS, Batcher
 from .checks import check_observed
 from .density import log_joint, site_mask
-from .layout import Layout, Site
+from .layout import Call, Layout, Site
 from .program import Program, as_tensor
 from .promotion import Promotion
 from .replay import Finished, Message, Replay
@@ -35,13 +36,13 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
 
     Given `dim`, the model is read only as far as the site that brings its latents to that size.
     """
-    messages = _prototype(program, init_fn, dim)
+    messages, calls = _prototype(program, init_fn, dim)
     frames = {name: _frames(msg) for name, msg in messages.items()}
     local = [name for name, msg in messages.items() if _is_latent(msg) and _is_subsampled(msg)]
     if local:
         program = program.on_all_rows()
         try:
-            messages = _prototype(program, init_fn, dim)
+            messages, calls = _prototype(program, init_fn, dim)
         except (RuntimeError, ValueError, IndexError) as error:
             raise ModelError(
                 f"Site {local[0]!r} is a latent in a subsampled plate, and the model fails when "
@@ -64,17 +65,25 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
         derived={n: m["value"].shape for n, m in messages.items() if _is_derived(m)},
         enumerated=tuple(name for name, msg in messages.items() if _is_enumerated(msg)),
         fillers={n: filler for n, m in observed.items() if (filler := _filler(m)) is not None},
+        calls=calls,
         plate_depth=max(_depth(msg) for msg in messages.values()),
         dtype=max((v.dtype for v in values if v.is_floating_point()), key=lambda t: t.itemsize),
     )
     layout = _mark_moving_supports(program, layout, _flatten(layout, starts))
     layout = _drop_masked_entries(program, layout, latents, _flatten(layout, starts))
+    layout = _mark_simulated(program, layout, _flatten(layout, starts))
     return layout, _flatten(layout, starts)
 
 
-def _prototype(program: Program, init_fn: InitFn, dim: int | None) -> dict[str, Message]:
-    """Run the model once, in its own dtype, and return its sample sites."""
-    for attempts_left in reversed(range(START_ATTEMPTS)):
+def _prototype(
+    program: Program, init_fn: InitFn, dim: int | None
+) -> tuple[dict[str, Message], tuple[Call, ...]]:
+    """Run the model once, in its own dtype, and return its sample sites and simulator calls."""
+    for attempt in range(START_ATTEMPTS):
+        # A random start may be one that the model cannot take. Later ones range more widely.
+        start = _Start(
+            init_to_sample if attempt > 1 and init_fn is init_to_median else init_fn, dim
+        )
         try:
             with (
                 suppress(Finished),
@@ -84,16 +93,17 @@ def _prototype(program: Program, init_fn: InitFn, dim: int | None) -> dict[str, 
                 Promotion(),
                 poutine.block(expose_types=["param"]),
                 poutine.trace() as tracer,
-                _Start(init_fn, dim),
+                start,
             ):
                 warnings.filterwarnings("ignore", "Singular sample")  # Wishart's, on valid draws.
                 program()
             break
-        except NUMERICAL_ERRORS as error:  # A random start may be one that the model cannot take.
-            if isinstance(error, ModelError) or not attempts_left:
+        except (*NUMERICAL_ERRORS, SimulatorError) as error:
+            if isinstance(error, ModelError) or attempt == START_ATTEMPTS - 1:
                 raise
     nodes = tracer.trace.nodes.items()
-    return {n: msg for n, msg in nodes if msg["type"] == "sample" and not site_is_subsample(msg)}
+    sites = {n: msg for n, msg in nodes if msg["type"] == "sample" and not site_is_subsample(msg)}
+    return sites, tuple(start.calls)
 
 
 class _Start(InitMessenger):
@@ -102,6 +112,15 @@ class _Start(InitMessenger):
     def __init__(self, init_fn: InitFn, dim: int | None) -> None:
         super().__init__(init_fn)
         self.missing = math.inf if dim is None else dim
+        self.calls: list[Call] = []
+
+    def _pyro_simulate(self, msg: Message) -> None:
+        simulator, inputs = msg["args"]
+        msg.update(value=simulator.run_directly(inputs), stop=True)
+        flat = torch.cat([value.double().reshape(1, -1) for value in inputs], -1)
+        signature = Signature.of_inputs(inputs)
+        outputs, example = simulator.run(signature, flat)
+        self.calls.append(Call(signature, outputs, example[0]))
 
     def _pyro_sample(self, msg: Message) -> None:
         if not self.missing:
@@ -251,6 +270,34 @@ def _mark_moving_supports(program: Program, layout: Layout, x: Tensor) -> Layout
             )
         sites[name] = replace(sites[name], moves=pair.requires_grad or not torch.equal(*pair))
     return replace(layout, sites=sites)
+
+
+def _mark_simulated(program: Program, layout: Layout, x: Tensor) -> Layout:
+    """Find what depends on simulator outputs, and refuse what would need their gradients."""
+    if not layout.calls:
+        return layout
+
+    def values(point: Tensor) -> dict[str, Tensor]:
+        run = Replay(layout, point).run(program)
+        for index, simulator in enumerate(run.simulators if run.params else ()):
+            if Replay(layout, point).inputs_of_call(program, index).requires_grad:
+                raise ModelError(
+                    f"Simulator {simulator.name!r} takes a pyro.param, which needs gradients to be "
+                    "trained. Make it a sample site with a wide prior."
+                )
+        return {name: run.sites[name]["value"] for name in [*layout.sites, *layout.derived]}
+
+    row = layout.rehearsal(x)
+    other = torch.cat([x, _nearby(row[len(x) :])])
+    with torch.enable_grad(), poutine.block():
+        pairs = Batcher(vectorised=False, promote=True).map(values, torch.stack([row, other]))
+    changed = {name for name, pair in pairs.items() if not torch.equal(*pair)}
+    if bounded := sorted(changed & layout.sites.keys()):
+        raise ModelError(
+            f"The support of site {bounded[0]!r} depends on a simulator's outputs. Sample it on a "
+            "fixed support and transform the value."
+        )
+    return replace(layout, simulated=frozenset(layout.derived if layout.enumerated else changed))
 
 
 def _drop_masked_entries(

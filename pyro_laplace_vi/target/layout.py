@@ -3,12 +3,14 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pyro.distributions.util import sum_rightmost
 from torch import Tensor
 from torch.distributions import Transform, constraints
+
+from ..simulators.signature import Signature
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +85,15 @@ class Site:
         return terms if self.active is None else terms * self.active
 
 
+class Call(NamedTuple):
+    """One call of a simulator in a model's run."""
+
+    inputs: Signature
+    outputs: Signature
+    example: Tensor
+    """Flat outputs from one real run. They stand in wherever only shapes matter."""
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
     """A model's sites, in the order that it samples them."""
@@ -93,6 +104,9 @@ class Layout:
     enumerated: tuple[str, ...] = ()
     fillers: dict[str, Tensor] = field(default_factory=dict)
     """For each masked observed site, a valid value to stand in for the masked-out ones."""
+    calls: tuple[Call, ...] = ()
+    simulated: frozenset[str] = frozenset()
+    """The derived sites that depend on a simulator's outputs."""
     plate_depth: int = 0
     dtype: torch.dtype = torch.float64
     """The widest type among the model's latents and observations."""
@@ -101,7 +115,7 @@ class Layout:
     def sizes(self) -> list[int]:
         return [site.size for site in self.sites.values()]
 
-    @property
+    @cached_property
     def dim(self) -> int:
         return sum(self.sizes)
 
@@ -111,8 +125,12 @@ class Layout:
 
     def split(self, x: Tensor) -> dict[str, Tensor]:
         """Flat points to unconstrained values by site."""
-        parts = x.split(self.sizes, -1)
+        parts = x[..., : self.dim].split(self.sizes, -1)
         return {site.name: site.unflatten(part) for site, part in zip(self.sites.values(), parts)}
+
+    def rehearsal(self, x: Tensor) -> Tensor:
+        """Points followed by the example outputs of each simulator call."""
+        return torch.cat([x, *(call.example.expand(*x.shape[:-1], -1) for call in self.calls)], -1)
 
     def site_of(self, coordinate: int) -> str:
         ends = torch.tensor(self.sizes).cumsum(0)

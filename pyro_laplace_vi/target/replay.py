@@ -11,6 +11,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from ..errors import ModelError
+from ..simulators.signature import Signature
 from .enumeration import Enumerate
 from .layout import Layout, Site
 from .program import Program, as_tensor
@@ -27,7 +28,8 @@ class Replay(Messenger):
     """Gives a model the latents in `x` and records its sites, hidden from outer handlers.
 
     Supports are read from the running model, so they may depend on earlier latents. Params stay
-    visible outside, which is how `SVI` finds them.
+    visible outside, which is how `SVI` finds them. Simulators never run: their outputs come from
+    whatever follows the latents in `x`, or else from the layout's examples.
     """
 
     def __init__(
@@ -36,7 +38,11 @@ class Replay(Messenger):
         super().__init__()
         self.layout = layout
         self.unconstrained = layout.split(x)
+        self.outputs = x[layout.dim :]
         self.discrete = discrete
+        self.simulators: list[Any] = []
+        self.inputs: list[Tensor] = []
+        self.last_call: int | None = None
         self.sites: dict[str, Message] = {}
         self.params: dict[str, Tensor] = {}
         self.indices: dict[str, Tensor] = {}
@@ -56,12 +62,22 @@ class Replay(Messenger):
             for name in self.layout.sites if until is None else until:
                 if name not in self.sites and not self.subsampled:
                     raise _changed_structure(name)
+            if len(self.simulators) < len(self.layout.calls):
+                raise _changed_calls()
         return self
+
+    def inputs_of_call(self, program: Program, index: int) -> Tensor:
+        """Run as far as a simulator call, and return its flat inputs."""
+        self.last_call = index
+        self.run(program)
+        return torch.cat([value.double().reshape(-1) for value in self.inputs])
 
     def _process_message(self, msg: Message) -> None:
         if msg["type"] == "param":
             return
         msg["stop"] = True
+        if msg["type"] == "simulate":
+            msg["value"] = self._simulate(*msg["args"])
         if msg["type"] != "sample" or site_is_subsample(msg):
             return
         name = msg["name"]
@@ -88,6 +104,18 @@ class Replay(Messenger):
                 self.wanted.discard(name)
                 if not self.wanted:
                     raise Finished
+
+    def _simulate(self, simulator: Any, inputs: list[Tensor]) -> Any:
+        index, calls = len(self.simulators), self.layout.calls
+        if index >= len(calls) or Signature.of_inputs(inputs) != calls[index].inputs:
+            raise _changed_calls()
+        self.simulators.append(simulator)
+        self.inputs = inputs
+        if index == self.last_call:
+            raise Finished
+        size = calls[index].outputs.size
+        flat, self.outputs = self.outputs[:size], self.outputs[size:]
+        return calls[index].outputs.tensors((flat if len(flat) else calls[index].example).clone())
 
     def _constrain(self, site: Site, msg: Message) -> Tensor:
         unconstrained, weight = self.unconstrained[site.name], 1.0
@@ -122,6 +150,14 @@ def _leaf(value: Tensor) -> Tensor:
     if hasattr(value, "unconstrained"):
         return value.unconstrained()
     return getattr(value, "_pyro_unconstrained_param", value)
+
+
+def _changed_calls() -> ModelError:
+    return ModelError(
+        "The model's simulator calls differ from those that the guide was set up with. Every run "
+        "must make the same calls with inputs of the same shapes, and none may take an enumerated "
+        "site."
+    )
 
 
 def _changed_structure(name: str) -> ModelError:

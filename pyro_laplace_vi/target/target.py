@@ -1,44 +1,36 @@
 """The log joint of a model, for many points at once."""
 
+import copy
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..errors import ModelError
-from .batching import NUMERICAL_ERRORS, Batcher, first_that_works
+from ..simulators.ledger import current_ledger
+from ..simulators.signature import Signature
+from ..simulators.simulator import Simulator
+from .batching import NUMERICAL_ERRORS
 from .density import log_joint
 from .layout import Layout
+from .plan import Plan, make_plan
 from .program import Program
 from .replay import Replay
+from .seeding import seeded
 
-# Numbers in a chunk's largest tensor. Elementwise work is fastest while that stays in cache.
-CACHED_NUMBERS = 2**18
-# The allocator reuses blocks of under 32 MB. Larger ones are faulted in anew, at twice the cost.
-REUSED_NUMBERS = 4_100_000
-# Numbers that a chunk may keep for its backward pass: 512 MB.
-MAX_NUMBERS = 2**26
-# Starting one tensor operation takes as long as computing about this many numbers.
-OPERATION_WORK = 2**11
+Solver = Callable[[int, Simulator, Signature, Tensor], tuple[Tensor, Tensor]]
+"""Answers a model's n-th simulator call for rows of inputs, with outputs and log weights."""
 
 
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed torch's CPU generator, and put back its state afterwards."""
-    state = torch.get_rng_state()
-    torch.default_generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        torch.set_rng_state(state)
-
-
-def new_seed() -> int:
-    return int(torch.randint(2**62, ()))
+def run_simulator(
+    index: int, simulator: Simulator, signature: Signature, inputs: Tensor
+) -> tuple[Tensor, Tensor]:
+    outputs = simulator.run(signature, inputs)[1]
+    return outputs, torch.where(outputs.isnan().any(-1), -torch.inf, 0.0).to(outputs)
 
 
 class Evaluation(NamedTuple):
@@ -50,24 +42,12 @@ class Evaluation(NamedTuple):
     """The gradient by the model's params, flattened, joined, and summed with the weights."""
 
 
-@dataclass(frozen=True)
-class Plan:
-    """How a model is best run, learned from one trial."""
-
-    batcher: Batcher
-    chunk: int
-    work: int
-    """Numbers computed for each point: a repeatable stand-in for time."""
-    overhead: int
-    """The cost of starting a run's operations, however many points they cover, in those units."""
-    is_random: bool
-    """Whether a run draws random numbers, as a minibatch or dropout does."""
-    subsampled: tuple[str, ...]
-    """The plates that cover only some of their rows."""
-
-
 class Target:
-    """A program's log joint as a function of flat unconstrained latents, Jacobians included."""
+    """A program's log joint as a function of flat unconstrained latents, Jacobians included.
+
+    A model's simulators are answered first, for the whole batch. Their outputs then ride in further
+    columns of each point, so the model is vmapped or looped like any other.
+    """
 
     def __init__(
         self, program: Program, layout: Layout, x: Tensor, plan: Plan | None = None
@@ -75,18 +55,38 @@ class Target:
         """`x` is any point at which the model runs. `plan` may come from data of the same shape."""
         self.program = program
         self.layout = layout
-        self.params: dict[str, Tensor] = {}
+        self.solver: Solver = run_simulator
+        self.is_metered = False
+        """Whether each evaluation counts as a run, as in a black box with no `Simulator`."""
         self.seed = 0
         """Fixes the minibatch, so that all points and all calls see the same one."""
-        self.plan = plan or self._make_plan(x)
+        self.last_run: dict[str, Any] = {"params": {}}
+        self.plan = plan or make_plan(self._at_point, layout.rehearsal(x), self.last_run)
+
+    @property
+    def params(self) -> dict[str, Tensor]:
+        """The unconstrained params that the model reads."""
+        return self.last_run["params"]
+
+    @property
+    def simulators(self) -> list[Simulator]:
+        """The simulator behind each of the model's calls."""
+        return self.last_run["simulators"]
+
+    def with_solver(self, solver: Solver) -> "Target":
+        twin = copy.copy(self)
+        twin.solver = solver
+        return twin
 
     def log_joint(self, x: Tensor) -> Tensor:
         """The log joint at each row, or minus infinity where it is not finite."""
         with torch.no_grad():
+            x = self._paid_for(x)
             return self._in_chunks(lambda rows: self._values_only(x[rows]), x).values
 
     def evaluate(self, x: Tensor, weights: Tensor | None = None) -> Evaluation:
         """The log joint and its gradient at each row. Given weights, also by the model's params."""
+        x = self._paid_for(x)
 
         def on(rows: slice) -> Evaluation:
             return self._with_gradients(x[rows], None if weights is None else weights[rows])
@@ -94,16 +94,51 @@ class Target:
         with torch.enable_grad():
             return self._in_chunks(on, x)
 
+    def values_and_param_gradient(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The log joint at each row, and the gradient of its mean by the model's params."""
+        if not self.params:
+            return self.log_joint(x), x.new_zeros(0)
+        values, _, param_gradient = self.evaluate(x, x.new_full((len(x),), 1 / len(x)))
+        return values, param_gradient
+
     def traced(self, x: Tensor) -> Tensor:
         """The log joint at each row, in one piece and with its autograd graph."""
+        x = self.solved(x)
+        values = self._map(self._at_point, x)
+        return values + x[:, -1] if self.layout.calls else values
+
+    def solved(self, x: Tensor) -> Tensor:
+        """Each row followed by its simulator outputs and their log weight, if it lacks them."""
+        if not self.layout.calls or x.shape[-1] > self.layout.dim:
+            return x
+        log_weight = x.new_zeros(len(x))
+        for index, call in enumerate(self.layout.calls):
+            inputs = self._map(partial(self._inputs_at, index), x)
+            outputs, weight = self.solver(index, self.simulators[index], call.inputs, inputs)
+            x, log_weight = torch.cat([x, outputs], -1), log_weight + weight
+        return torch.cat([x, log_weight[:, None]], -1)
+
+    def _paid_for(self, x: Tensor) -> Tensor:
+        if self.is_metered:
+            current_ledger().spend(len(x))
+        # Real runs go as one batch. A stand-in is cheap, and is asked chunk by chunk.
+        return self.solved(x.detach()) if self.solver is run_simulator else x
+
+    def _map(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         with seeded(self.seed) if self.plan.is_random else nullcontext():
-            return self.plan.batcher.map(self._at_point, x)
+            return self.plan.batcher.map(fn, x)
 
     def _at_point(self, point: Tensor) -> Tensor:
         run = Replay(self.layout, point).run(self.program)
-        self._subsampled = tuple(run.subsampled)
-        self.params = {name: leaf for name, leaf in run.params.items() if leaf.requires_grad}
+        self.last_run.update(
+            params={name: leaf for name, leaf in run.params.items() if leaf.requires_grad},
+            simulators=run.simulators,
+            subsampled=tuple(run.subsampled),
+        )
         return log_joint(run)
+
+    def _inputs_at(self, index: int, point: Tensor) -> Tensor:
+        return Replay(self.layout, point).inputs_of_call(self.program, index)
 
     def _values_only(self, x: Tensor) -> Evaluation:
         values = self.traced(x).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
@@ -111,7 +146,7 @@ class Target:
 
     def _with_gradients(self, x: Tensor, weights: Tensor | None) -> Evaluation:
         x = x.detach().requires_grad_()
-        values = self.traced(x)
+        values = self.traced(x if self.plan.accepts_gradients else x.detach())
         leaves = [x] if weights is None else [x, *self.params.values()]
         weights = torch.ones_like(values) if weights is None else weights
         if values.requires_grad:
@@ -120,7 +155,7 @@ class Target:
         else:
             gradients, *rest = map(torch.zeros_like, leaves)
         param_gradient = torch.cat([x.new_zeros(0), *(part.flatten() for part in rest)])
-        values, gradients = values.detach(), gradients / weights[:, None]
+        values, gradients = values.detach(), gradients[:, : self.layout.dim] / weights[:, None]
         valid = (values + gradients.sum(-1)).isfinite()
         if not valid.all():
             values = torch.where(valid, values, -torch.inf)
@@ -146,37 +181,7 @@ class Target:
                     pending += [(middle, stop), (start, middle)]
                 else:
                     done.append(None)
-        return _join(done, x)
-
-    def _make_plan(self, x: Tensor) -> Plan:
-        points = x.detach().expand(2, -1).clone().requires_grad_()
-        own: list[int] = []
-        shared: list[int] = []
-
-        def measure(saved: Tensor) -> Tensor:
-            (own if saved.requires_grad else shared).append(saved.numel())
-            return saved.detach()
-
-        def attempt(batcher: Batcher) -> None:
-            own.clear()
-            with (
-                torch.enable_grad(),
-                torch.autograd.graph.saved_tensors_hooks(measure, lambda t: t),
-            ):
-                batcher.map(self._at_point, points)
-
-        before = torch.get_rng_state()
-        batcher, _ = first_that_works(attempt)
-        is_random = not torch.equal(before, torch.get_rng_state())
-        torch.set_rng_state(before)
-        work = max(sum(own) // 2, len(x))
-        largest = max([len(x), *(size // 2 for size in own)])
-        # Each chunk reads the shared data again, so large data call for larger chunks.
-        chunk = min(max(CACHED_NUMBERS, max(shared, default=0) // 16), REUSED_NUMBERS) // largest
-        chunk = max(1, min(chunk, MAX_NUMBERS // (2 * work)))
-        overhead = OPERATION_WORK * (len(own) + 16)
-        work = work if batcher.vectorised else work + overhead // 2
-        return Plan(batcher, chunk, work, overhead, is_random, self._subsampled)
+        return _join(done, x[:, : self.layout.dim])
 
 
 def _join(parts: list[Evaluation | None], x: Tensor) -> Evaluation:

@@ -30,7 +30,7 @@ def site_values(
     if rest := [name for name in names if name not in fixed]:
         assert program is not None
         at_point = partial(_at_point, program, layout, rest)
-        rows = x.split(max(1, CHUNK_NUMBERS // max(work, layout.dim)))
+        rows = x.split(max(1, CHUNK_NUMBERS // max(work, x.shape[-1])))
         batcher, first = first_that_works(lambda b: b.map(at_point, rows[0], "different"))
         chunks = [first, *(batcher.map(at_point, chunk, "different") for chunk in rows[1:])]
         values |= {name: torch.cat([chunk[name] for chunk in chunks]) for name in rest}

@@ -1,0 +1,1 @@
+"""Black-box solvers inside models: running them, remembering their runs, and standing in for them."""

@@ -1,0 +1,44 @@
+"""Whether autograd tells the truth about a model."""
+
+import torch
+from torch import Tensor
+
+from ..gaussian.families import Gaussian
+from .target import Target
+
+LINES = 2
+NODES = 5
+ZOOMS = 5
+# The largest error allowed in a whitened slope, which is about the error it causes in a mean.
+TOLERANCE = 0.02
+
+
+def has_true_gradients(target: Target, q: Gaussian) -> bool:
+    """Compare gradients with differences of the log joint along lines through the bulk of `q`.
+
+    A detached term shows on any stretch of a line, and a jump on the stretch that spans it. Mere
+    bending shows too, so the worst stretch is magnified a few times, which removes only that.
+    """
+    z = torch.randn(2, LINES, q.dim, dtype=q.loc.dtype, device=q.loc.device)
+    direction = z[0] / z[0].norm(dim=-1, keepdim=True)
+    start, length = q.colour(z[1] - 1.5 * direction), 3.0
+    along = q.colour(direction) - q.loc
+    for _ in range(ZOOMS):
+        length /= NODES - 1
+        nodes = start[:, None] + length * torch.arange(NODES).to(start)[:, None] * along[:, None]
+        errors, bends = _mismatch(target, nodes, along, length)
+        if not (errors > TOLERANCE).any():
+            return True
+        start = nodes[torch.arange(LINES), errors.argmax(1)]
+    # At a kink, the difference still lies between the slopes on either side.
+    return not (errors > TOLERANCE + bends).any()
+
+
+def _mismatch(target: Target, nodes: Tensor, along: Tensor, length: float) -> tuple[Tensor, Tensor]:
+    """For each stretch, how far its rise is from its mean slope, and how much that slope turns."""
+    values, gradients, _ = target.evaluate(nodes.flatten(0, 1))
+    values, slopes = values.view(LINES, NODES), (gradients.view_as(nodes) * along[:, None]).sum(-1)
+    means = (slopes[:, 1:] + slopes[:, :-1]) / 2
+    rounding = 1e-12 * values[:, 1:].abs() / length + 1e-4 * means.abs()
+    errors = (values.diff() / length - means).abs() - rounding
+    return errors.nan_to_num(0.0, 0.0, 0.0), slopes.diff().abs()

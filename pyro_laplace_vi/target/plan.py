@@ -1,0 +1,77 @@
+"""How a model is best run, learned from one trial."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from ..errors import ModelError
+from .batching import Batcher, first_that_works
+
+# Numbers in a chunk's largest tensor. Elementwise work is fastest while that stays in cache.
+CACHED_NUMBERS = 2**18
+# The allocator reuses blocks of under 32 MB. Larger ones are faulted in anew, at twice the cost.
+REUSED_NUMBERS = 4_100_000
+# Numbers that a chunk may keep for its backward pass: 512 MB.
+MAX_NUMBERS = 2**26
+# Starting one tensor operation takes as long as computing about this many numbers.
+OPERATION_WORK = 2**11
+
+
+@dataclass(frozen=True)
+class Plan:
+    batcher: Batcher
+    chunk: int
+    work: int
+    """Numbers computed for each point: a repeatable stand-in for time."""
+    overhead: int
+    """The cost of starting a run's operations, however many points they cover, in those units."""
+    accepts_gradients: bool
+    """Whether the model runs on latents that require gradients, which `.numpy()` prevents."""
+    is_random: bool
+    """Whether a run draws random numbers, as a minibatch or dropout does."""
+    subsampled: tuple[str, ...]
+    """The plates that cover only some of their rows."""
+
+    def affordable(self, work: int, most: int) -> int:
+        """The largest power of two of points that stays within `work`."""
+        return min(2 ** (work // self.work).bit_length() // 2, most)
+
+
+def make_plan(at_point: Callable[[Tensor], Tensor], x: Tensor, last_run: Mapping[str, Any]) -> Plan:
+    """Run the log joint on two copies of `x`, and measure what autograd keeps."""
+    points = x.detach().expand(2, -1).clone().requires_grad_()
+    own: list[int] = []
+    shared: list[int] = []
+
+    def measure(saved: Tensor) -> Tensor:
+        (own if saved.requires_grad else shared).append(saved.numel())
+        return saved.detach()
+
+    def attempt(batcher: Batcher) -> None:
+        own.clear()
+        with torch.enable_grad(), saved_tensors_hooks(measure, lambda saved: saved):
+            batcher.map(at_point, points)
+
+    before = torch.get_rng_state()
+    try:
+        batcher, _ = first_that_works(attempt)
+    except ModelError:
+        raise
+    except (RuntimeError, TypeError):
+        points = points.detach()
+        batcher, _ = first_that_works(attempt)
+    is_random = not torch.equal(before, torch.get_rng_state())
+    torch.set_rng_state(before)
+    work = max(sum(own) // 2, len(x))
+    largest = max([len(x), *(size // 2 for size in own)])
+    # Each chunk reads the shared data again, so large data call for larger chunks.
+    chunk = min(max(CACHED_NUMBERS, max(shared, default=0) // 16), REUSED_NUMBERS) // largest
+    chunk = max(1, min(chunk, MAX_NUMBERS // (2 * work)))
+    overhead = OPERATION_WORK * (len(own) + 16)
+    work = work if batcher.vectorised else work + overhead // 2
+    subsampled = last_run["subsampled"]
+    return Plan(batcher, chunk, work, overhead, points.requires_grad, is_random, subsampled)
