@@ -1,10 +1,12 @@
 """Accurate posteriors for Pyro models, with no tuning."""
 
+from .elbo.multifidelity import MultifidelityELBO
 from .elbo.pathwise import PathwiseELBO
 from .elbo.score import ScoreELBO
-from .errors import ConvergenceWarning, ModelError, SimulatorError
+from .errors import CheckpointError, ConvergenceWarning, ModelError, SimulatorError
 from .fitting.fit import fit
-from .fitting.result import Result, Step
+from .fitting.history import Step
+from .fitting.result import Result
 from .fitting.status import Status
 from .guides.gaussian import AutoFullCovariance, AutoMeanField
 from .optim.optimizers import NaturalAdam, NaturalGradient, NaturalNewton, NaturalQuasiNewton
@@ -13,13 +15,15 @@ from .simulators.simulator import Simulator
 __all__ = [
     "AutoFullCovariance",
     "AutoMeanField",
+    "CheckpointError",
     "ConvergenceWarning",
     "ModelError",
+    "MultifidelityELBO",
     "NaturalAdam",
     "NaturalGradient",
+    "NaturalNewton",
     "NaturalQuasiNewton",
     "PathwiseELBO",
-    "NaturalNewton",
     "Result",
     "ScoreELBO",
     "Simulator",

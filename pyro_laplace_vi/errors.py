@@ -15,6 +15,10 @@ class SimulatorError(RuntimeError):
     """A simulator's runs all failed. The solver's own error is the cause."""
 
 
+class CheckpointError(ValueError):
+    """A checkpoint belongs to another fit, and was left untouched."""
+
+
 def require_positive(**settings: float | None) -> None:
     for name, value in settings.items():
         if value is not None and not value > 0:

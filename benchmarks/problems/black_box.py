@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from benchmarks.problems.posteriordb import load_data
 from pyro_laplace_vi import PathwiseELBO, fit
 
 SINE_TRUTH = np.array([1.0, -0.8, 0.65, -0.5, 0.35, -0.25, 0.15])
@@ -103,3 +105,40 @@ def epidemic() -> Inverse:
     rng, solver = np.random.default_rng(3), partial(_new_cases, np)
     y = rng.poisson(solver(np.array([0.3, 0.2, -0.4, 0.1]))).astype(float)
     return Inverse(solver, partial(_new_cases, torch), y, None, 0.5, 4)
+
+
+def lotka_volterra(theta: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """Hare and lynx numbers at the years 0 to 20."""
+    from scipy.integrate import odeint
+
+    a, b, c, e = theta
+
+    def rates(logs: np.ndarray, _: float) -> list[float]:
+        hares, lynx = np.exp(logs)
+        return [a - b * lynx, e * hares - c]
+
+    with np.errstate(all="ignore"):
+        return np.exp(odeint(rates, np.log(start), np.arange(21.0), rtol=1e-8, mxstep=5000))
+
+
+def lynx_hare(root: Path, solve: Callable[..., Tensor]) -> Callable[[], None]:
+    data = load_data(root, "hudson_lynx_hare")
+    y = torch.as_tensor(np.vstack([data["y_init"], data["y"]]))
+    means, sds = torch.tensor([1.0, 0.05, 1.0, 0.05]), torch.tensor([0.5, 0.05, 0.5, 0.05])
+
+    def model() -> None:
+        theta = pyro.sample("theta", _PositiveNormal(means, sds).to_event(1))
+        start = pyro.sample("z_init", dist.LogNormal(np.log(10), torch.ones(2)).to_event(1))
+        sigma = pyro.sample("sigma", dist.LogNormal(-1.0, torch.ones(2)).to_event(1))
+        pyro.sample("y", dist.LogNormal(solve(theta, start).log(), sigma).to_event(2), obs=y)
+
+    return model
+
+
+class _PositiveNormal(dist.Normal):
+    """A normal cut off at zero, up to a constant."""
+
+    support = dist.constraints.positive
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return super().sample(sample_shape).abs()

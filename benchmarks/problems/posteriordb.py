@@ -62,14 +62,18 @@ def load_problem(root: Path, name: str) -> Problem:
     """The arguments of the model called ``name``, a key of ``POSTERIORS``."""
     entry = POSTERIORS[name]
     data_set, _ = entry.posterior.split("-")
+    return Problem(name, entry.make_args(load_data(root, data_set)))
+
+
+def load_data(root: Path, data_set: str) -> Data:
     raw = _read_json(root, "data/data", data_set)
-    data = {key: np.array(value, dtype=np.float64) for key, value in raw.items()}
-    return Problem(name, entry.make_args(data))
+    return {key: np.array(value, dtype=np.float64) for key, value in raw.items()}
 
 
 def load_reference(root: Path, name: str) -> dict[str, Moments]:
-    """Each site's moments over all the reference chains."""
-    chains = _read_json(root, "reference_posteriors/draws/draws", POSTERIORS[name].posterior)
+    """Each site's moments over all the reference chains. ``name`` may be posteriordb's own."""
+    posterior = POSTERIORS[name].posterior if name in POSTERIORS else name
+    chains = _read_json(root, "reference_posteriors/draws/draws", posterior)
     draws = {}
     for site in dict.fromkeys(column.partition("[")[0] for column in chains[0]):
         # A vector is stored as the columns "site[1]", "site[2]", ... in that order.

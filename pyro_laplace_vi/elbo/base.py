@@ -40,8 +40,12 @@ class BatchedELBO(Trace_ELBO):
         Without `learn`, the evaluations leave no trace in later estimates.
         """
 
-    def accept(self) -> None:
-        """The state of the last estimate has been kept."""
+    def accept(self, gaussian: Gaussian) -> None:
+        """A step is about to be taken from here."""
+
+    def substeps(self, step: int) -> tuple[int, Any, Target] | None:
+        """How many cheap steps should follow this one, on which loss and which target."""
+        return None
 
     def redraw(self, num_particles: int) -> None:
         """Use this many new draws from now on."""
@@ -54,7 +58,7 @@ class BatchedELBO(Trace_ELBO):
 
     def make_target(self, program: Program, guide: Any, last: Target | None) -> Target:
         """`last` is the target of a call with arguments of the same shapes, if there was one."""
-        target = Target(program, guide.layout, guide.gaussian().loc, last and last.plan)
+        target = Target(program, guide.layout, guide.gaussian().loc, last.plan if last else None)
         target.last_run.update(last.last_run if last else {})
         return target
 

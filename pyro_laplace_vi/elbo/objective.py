@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..gaussian.draws import antithetic
 from ..gaussian.estimate import Estimate
-from ..gaussian.families import Gaussian, identity_like
+from ..gaussian.families import identity_like
 from ..gaussian.svec import SQRT2
 from ..guides.gaussian import GaussianGuide
 from ..target.checks import explain_non_finite
@@ -46,7 +46,7 @@ class Objective:
             estimate = kept[1]
         else:
             estimate = self.estimate()
-        self.loss.accept()
+        self.loss.accept(estimate.gaussian)
         self.latest = estimate if estimate.is_finite else self._retreat(estimate)
         return self.latest
 
@@ -60,6 +60,13 @@ class Objective:
         gradient = estimate.gradient.clone()
         estimate.param_part(gradient).mul_(self._param_scale)  # type: ignore[arg-type]
         return replace(estimate, gradient=gradient, param_scale=self._param_scale)
+
+    def substeps(self) -> tuple[int, "Objective"] | None:
+        """How many cheap steps should follow the current one, and their objective."""
+        if (plan := self.loss.substeps(self._steps - 1)) is None:
+            return None
+        count, loss, target = plan
+        return count, Objective(self.guide, target, loss)
 
     def keep(self, estimate: Estimate) -> None:
         """Let the next step start from this estimate, if nothing changes before then."""

@@ -86,12 +86,11 @@ class ScoreELBO(BatchedELBO):
 
     def estimate(self, gaussian: Gaussian, target: Target, *, learn: bool = True) -> Estimate:
         z, groups = grouped_draws(self.num_particles, gaussian.loc, self.sampling)
-        x = gaussian.colour(z)
-        values, param_gradient = target.values_and_param_gradient(x)
         quadratic = self._quadratic(gaussian)
-        batch = self._batch(gaussian, quadratic, z, groups, values)
-        self._learn(gaussian, x, values, learn)
-        estimate = self._assemble(gaussian, quadratic, self._sums(gaussian, batch), param_gradient)
+        values, param_gradient, sums = self._measure(gaussian, target, quadratic, z, groups, learn)
+        if learn and self.control_variate:
+            self.evaluations.add(gaussian, gaussian.colour(z), values)
+        estimate = self._assemble(gaussian, quadratic, sums, param_gradient)
         # After a long step the quadratic extrapolates, and the plain mean is the better ELBO.
         log_ratios = values - gaussian.log_density(z)
         if standard_error(log_ratios) < estimate.elbo_se / 2:
@@ -103,9 +102,18 @@ class ScoreELBO(BatchedELBO):
     def _quadratic(self, q: Gaussian) -> Quadratic:
         return self.evaluations.quadratic(q, less_log_q=self.entropy == "joint")
 
-    def _learn(self, q: Gaussian, x: Tensor, values: Tensor, learn: bool) -> None:
-        if learn and self.control_variate:
-            self.evaluations.add(q, x, values)
+    def _measure(
+        self,
+        q: Gaussian,
+        target: Target,
+        quadratic: Quadratic,
+        z: Tensor,
+        groups: Tensor,
+        learn: bool,
+    ) -> tuple[Tensor, Tensor, Sums]:
+        """The log joint at the draws, its gradient by the model's params, and the sums."""
+        values, param_gradient = target.values_and_param_gradient(q.colour(z))
+        return values, param_gradient, self._sums(q, self._batch(q, quadratic, z, groups, values))
 
     def _batch(
         self, q: Gaussian, quadratic: Quadratic, z: Tensor, groups: Tensor, values: Tensor

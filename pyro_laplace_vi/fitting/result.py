@@ -1,7 +1,7 @@
 """What `fit` returns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,9 +9,11 @@ from torch import Tensor
 
 from ..gaussian.draws import standard_normal
 from ..guides.base import BaseGuide
+from ..simulators.ledger import Ledger
 from ..target.seeding import seeded
 from ..target.target import Target
 from ..target.values import site_values
+from .history import Step
 from .status import Status
 from .summary import summarise
 
@@ -25,26 +27,6 @@ MAX_SUMMARY_ENTRIES = 1000
 DRAWN_AT_ONCE = 2**22
 
 
-@dataclass(frozen=True, eq=False)
-class Step:
-    """The state of a fit after one step."""
-
-    step: int
-    elbo: float
-    """The latest estimate, made at this state or the one before it."""
-    elbo_se: float
-    loc: Tensor = field(repr=False)
-    sd: Tensor = field(repr=False)
-    scale_tril: Tensor | None = field(repr=False)
-    """None for a mean-field guide with over 1,000 dimensions, or once the history holds 256 MB."""
-    step_size: float
-    """The share of the proposed step that was taken."""
-    remaining: float
-    """The estimated distance to the optimum before the step, in posterior sds."""
-    num_particles: int
-    num_runs: int
-
-
 @dataclass(eq=False, repr=False)
 class Result:
     """A fitted guide, and how the fit went."""
@@ -52,14 +34,31 @@ class Result:
     guide: BaseGuide
     status: Status
     message: str
+    reason: str
+    """What `fit` chose to do, and why."""
     history: list[Step]
-    num_runs: int
+    _ledger: Ledger
     _target: Target
     _seed: int
 
     @property
     def converged(self) -> bool:
         return self.status is Status.CONVERGED
+
+    @property
+    def num_runs(self) -> int:
+        """Simulator runs, failed attempts included, or evaluations of a model without gradients."""
+        return self._ledger.num_runs
+
+    @property
+    def num_crashes(self) -> int:
+        """Failed attempts at inputs that succeeded when retried."""
+        return self._ledger.num_crashes
+
+    @property
+    def num_failures(self) -> int:
+        """Inputs at which every attempt failed."""
+        return self._ledger.num_failures
 
     def sample(
         self,
@@ -73,13 +72,14 @@ class Result:
         They are shuffled quasi-random points: each follows the guide exactly, and their averages
         have less error than those of independent draws.
 
-        :param sites: Only these sites.
+        :param sites: Only these sites. A site that depends on a simulator's outputs costs a run
+            for each draw, so it is drawn only if it is named here.
         :param seed: By default each call gives new draws, in a sequence fixed by the fit's seed.
         """
         if seed is None:
             seed = self._seed = self._seed + 1
         layout = self.guide.layout
-        names = [*layout.sites, *layout.derived] if sites is None else sites
+        names = [*layout.sites, *layout.free_derived] if sites is None else sites
         return self._draw(num_samples, names, seed)
 
     def summary(
@@ -92,7 +92,9 @@ class Result:
         layout = self.guide.layout
         if sites is None:
             small = [
-                n for n, shape in layout.derived.items() if shape.numel() <= MAX_SUMMARY_ENTRIES
+                n
+                for n, shape in layout.free_derived.items()
+                if shape.numel() <= MAX_SUMMARY_ENTRIES
             ]
             sites = [*layout.sites, *(name for name in small if name not in layout.enumerated)]
         return summarise(self._draw(num_samples, sites, 0))
@@ -102,13 +104,14 @@ class Result:
         names = [names] if isinstance(names, str) else list(names)
         self._check_request(count, names)
         target, layout = self._target, self.guide.layout
-        like = self.guide.gaussian().loc.new_empty(layout.dim)
+        like = self.guide.centre()
         draws: dict[str, Tensor] = {}
         with seeded(seed):
             block = max(1, DRAWN_AT_ONCE // layout.dim)
             for start in range(0, count, block):
                 z = standard_normal(min(block, count - start), like)
                 x = self.guide.draw(z[torch.randperm(len(z))])
+                x = target.solved(x) if layout.simulated & set(names) else x
                 values = site_values(target.program, layout, x, names, target.plan.work)
                 for name, value in values.items():
                     dtype = layout.dtype if value.is_floating_point() else value.dtype

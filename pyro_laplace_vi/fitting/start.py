@@ -11,34 +11,45 @@ from ..gaussian.draws import quadrature
 from ..gaussian.families import LOG_2PI, FullGaussian, Gaussian
 from ..target.checks import explain_non_finite
 from ..target.target import Target
-from .mode import Laplace, ascend
+from .mode import Laplace, ascend, by_gradients, by_values
 
 MAX_CHAINS = 4
 # Extra chains are run only while all of them together compute no more numbers than this.
 CHAIN_WORK = 2**19
 # The mode search needs dense matrices, which a mean-field guide should not pay for past this.
 MAX_SEARCH_DIM_FOR_MEAN_FIELD = 1000
+# Without gradients, each Hessian takes d^2 / 2 evaluations.
+MAX_SEARCH_DIM_BY_VALUES = 100
 JUDGING_DRAWS = 14
+# A prior this wide is improper, and says nothing about the scale.
+FLAT_SD = 1e15
 # The Laplace approximation is accepted if its ELBO is this near to the evidence that it implies.
 MAX_SHORTFALL = 1.0
 
 
-def find_start(target: Target, initial: Gaussian, *, explore: bool) -> Gaussian:
+def find_start(
+    target: Target, initial: Gaussian, *, explore: bool, gradients: bool = True
+) -> Gaussian:
     """A Gaussian to optimise from. Without `explore`, it is sought only uphill of `initial`."""
-    points = _starting_points(target, initial.loc, explore)
+    points = _starting_points(target, initial.loc, explore, gradients)
     family, candidates = type(initial), [initial]
     z, _ = quadrature(JUDGING_DRAWS, initial.loc)
-    if family is FullGaussian or initial.dim <= MAX_SEARCH_DIM_FOR_MEAN_FIELD:
-        ends, path = ascend(target, points)
+    limit = MAX_SEARCH_DIM_FOR_MEAN_FIELD if family is not FullGaussian else initial.dim
+    if initial.dim <= (limit if gradients else MAX_SEARCH_DIM_BY_VALUES):
+        ends, path = ascend(target, points, by_gradients if gradients else by_values)
         ends = _distinct(ends)
         modes: list[Gaussian] = [FullGaussian.from_root(end.loc, end.root) for end in ends]
-        if modes:
+        if ends and all(place.log_joint < ends[0].log_joint + 1 for place in path):
             elbos = _elbos(target, modes, z)
             best = int(elbos.argmax())
             implied = ends[best].log_joint + modes[best].log_det + initial.dim * LOG_2PI / 2
             if elbos[best] > implied - MAX_SHORTFALL - 0.01 * initial.dim:
                 return family.from_root(ends[best].loc, ends[best].root)
-        candidates += [family.from_root(place.loc, place.root) for place in [*ends, *path]]
+        candidates += [
+            family.from_root(place.loc, place.root)
+            for place in [*ends, *path]
+            if place.log_joint.isfinite()
+        ]
     candidates.append(family(points[0], initial.factor))
     for narrowing in (1.0, 1e-3, 1e-6, 1e-9):
         scaled = [q.scaled(narrowing * by) for q in candidates for by in (1.0, 0.3, 0.03)]
@@ -48,9 +59,27 @@ def find_start(target: Target, initial: Gaussian, *, explore: bool) -> Gaussian:
     return candidates[-1]
 
 
-def _starting_points(target: Target, loc: Tensor, explore: bool) -> Tensor:
+def prior_gaussian(target: Target, initial: Gaussian) -> tuple[Gaussian, bool]:
+    """A Gaussian like the prior, at no cost in runs, and whether the prior is proper.
+
+    Flat coordinates get unit scale.
+    """
+    prior = find_start(
+        target.prior(), initial, explore=False, gradients=target.plan.accepts_gradients
+    )
+    flat = ~(prior.sd < FLAT_SD)
+    if not flat.any():
+        return prior, True
+    return prior.from_root(initial.loc.where(flat, prior.loc), prior.sd.where(~flat, 1.0)), False
+
+
+def _starting_points(target: Target, loc: Tensor, explore: bool, gradients: bool) -> Tensor:
     """The best of a scatter of points, then a few good ones far apart."""
-    if not explore and target.evaluate(loc[None]).values.isfinite():
+
+    def heights(points: Tensor) -> Tensor:
+        return target.evaluate(points).values if gradients else target.log_joint(points)
+
+    if not explore and heights(loc[None]).isfinite():
         return loc[None]
     # Priors can be far wider than anything the likelihood allows, and predictors can be in any
     # units. So mix the initial point with zero, site by site, and add noise of many sizes.
@@ -60,10 +89,10 @@ def _starting_points(target: Target, loc: Tensor, explore: bool) -> Tensor:
     keep[1::2] = False
     noise = radii[:, None] * (2 * torch.rand_like(keep, dtype=loc.dtype) - 1)
     points = torch.cat([loc * keep + noise, loc[None]])
-    values = target.evaluate(points).values
+    values = heights(points)
     if not values.isfinite().any():
         points = torch.cat([loc + noise, loc + 10 * noise, loc + 100 * noise])
-        values = target.evaluate(points).values
+        values = heights(points)
     if not values.isfinite().any():
         explain_non_finite(target.program, target.layout, loc, "at any starting point tried")
     chains = min(MAX_CHAINS, max(1, CHAIN_WORK // (target.plan.work * len(loc))))

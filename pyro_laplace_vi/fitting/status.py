@@ -6,6 +6,7 @@ from enum import StrEnum
 class Status(StrEnum):
     CONVERGED = "converged"
     MAX_STEPS = "max_steps"
+    MAX_RUNS = "max_runs"
     STALLED = "stalled"
     NOISY = "noisy"
     IMPROPER = "improper"
@@ -18,6 +19,10 @@ EXPLANATIONS = {
     Status.MAX_STEPS: (
         "The fit did not converge within max_steps. Raise it, or carry on with "
         "fit(..., guide=result.guide)."
+    ),
+    Status.MAX_RUNS: (
+        "The fit did not converge within max_runs. Raise it and fit again: with the same seed, and "
+        "the same Simulator or checkpoint, no run is repeated."
     ),
     Status.STALLED: (
         "The fit did not converge: no step improves the ELBO, though its gradient is not small. "

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..elbo.base import BatchedELBO
+from ..elbo.score import ScoreELBO
 from ..gaussian.estimate import Estimate, Preconditioner
 from ..gaussian.families import Gaussian, diagonal
 from ..optim.base import StepInfo
@@ -43,6 +44,8 @@ def runaway(target: Target, start: Gaussian, end: Gaussian) -> int | None:
 class StoppingRule(ABC):
     def __init__(self, loss: BatchedELBO, start: Gaussian) -> None:
         self.loss = loss
+        # A score-function fit pools many batches, so it is nearer than any one of them can show.
+        self.base_tolerance = TOLERANCE * (2 if isinstance(loss, ScoreELBO) else 1)
         self.start_sd = start.sd
         self.max_particles = min(MAX_PARTICLES, MAX_DRAWN_NUMBERS // start.dim)
         self.remaining = math.inf
@@ -66,7 +69,7 @@ class StoppingRule(ABC):
     @property
     def tolerance(self) -> float:
         """A posterior that needs many draws is far from Gaussian, so precision is worth less."""
-        return TOLERANCE * max(1.0, self.loss.num_particles / MANY_PARTICLES) ** 0.25
+        return self.base_tolerance * max(1.0, self.loss.num_particles / MANY_PARTICLES) ** 0.25
 
     def _grow(self, factor: float) -> Status | None:
         if self.loss.num_particles >= self.max_particles:

@@ -22,8 +22,8 @@ from ..target.inspection import InitFn, inspect
 from ..target.layout import Layout, Site
 from ..target.program import Model, Program
 from ..target.replay import Message
-from ..target.supports import bijection
 from ..target.seeding import seeded
+from ..target.supports import bijection
 from ..target.values import constrain, site_values
 from . import store
 
@@ -129,6 +129,15 @@ class BaseGuide(AutoContinuous):
         for name in self.leaves():
             getattr(self, name)
 
+    def all_leaves(self) -> dict[str, Tensor]:
+        """The guide's unconstrained params and, after a `fit`, the model's."""
+        own = {f"guide.{name}": leaf for name, leaf in self.leaves().items()}
+        return own | {f"model.{name}": entry.leaf for name, entry in self.model_params.items()}
+
+    def centre(self) -> Tensor:
+        """The flat unconstrained point at the centre of the guide."""
+        return self.gaussian().loc
+
     def draw(self, z: Tensor) -> Tensor:
         """Standard normal rows to flat unconstrained draws."""
         return self.gaussian().colour(z)
@@ -189,7 +198,7 @@ class BaseGuide(AutoContinuous):
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """The value of each latent at the centre of the guide."""
         self.set_up(*args, **kwargs)
-        centre = self.draw(self.gaussian().loc.new_zeros(1, self.latent_dim))
+        centre = self.centre()[None]
         return {n: value[0] for n, value in self._values(centre, list(self.layout.sites)).items()}
 
     @torch.no_grad()

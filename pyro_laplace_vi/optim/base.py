@@ -55,17 +55,33 @@ class NaturalOptimizer(PyroOptim):
             else:
                 plain -= set(objective.target.params.values())
             plain -= set(guide.leaves().values())
-            self._step_guide(guide, objective)
+            self.step_on(objective)
         for leaf in plain:
             self._step_plain(leaf)
 
-    def _step_guide(self, guide: GaussianGuide, objective: Any) -> None:
-        direction, control = self._stepper(guide, guide._pyro_name, self._template)
+    def step_on(self, objective: Any) -> StepInfo:
+        """Take one step from the objective's latest estimate."""
+        guide = objective.guide
+        stepper = self._stepper(guide, guide._pyro_name, self._template)
+        self.last_step = self._step(stepper, objective)
+        return self.last_step
+
+    def _step(self, stepper: Stepper, objective: Any) -> StepInfo:
         estimate = objective.latest
-        proposal = direction.propose(estimate)
-        fraction = control.take(objective, estimate, proposal)
-        direction.taken(fraction * proposal if fraction else None)
-        self.last_step = StepInfo(estimate, proposal, fraction)
+        proposal = stepper.direction.propose(estimate)
+
+        def move(fraction: float, with_substeps: bool = True) -> None:
+            objective.move(estimate, fraction * proposal)
+            if with_substeps and (substeps := objective.substeps()) is not None:
+                count, cheap = substeps
+                inner = deepcopy(self._template)  # The same settings, and none of the state.
+                for _ in range(count):
+                    cheap.begin_step()
+                    self._step(inner, cheap)
+
+        fraction = stepper.control.take(objective, estimate, proposal, move)
+        stepper.direction.taken(fraction * proposal if fraction else None)
+        return StepInfo(estimate, proposal, fraction)
 
     @torch.no_grad()
     def _step_plain(self, leaf: Tensor) -> None:
@@ -116,6 +132,9 @@ class _Gradients:
 
     def move(self, estimate: Estimate, step: Tensor) -> None:
         self.guide.move_to(estimate.gaussian.retract(step))
+
+    def substeps(self) -> None:
+        return None
 
 
 def _require_finite(gradient: Tensor, name: str) -> None:

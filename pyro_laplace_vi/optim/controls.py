@@ -5,13 +5,18 @@ A control's attributes are its settings and its whole state, as plain numbers an
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from ..errors import require_positive
 from ..gaussian.estimate import Estimate
+
+Move = Callable[[float, bool], None]
+"""Takes a fraction of the proposed step and, if asked, the ROM substeps that follow it."""
 
 
 @dataclass
@@ -27,20 +32,22 @@ class Control(ABC):
             max_covariance_log_step=self.max_covariance_log_step, max_mean_step=self.max_mean_step
         )
 
-    def take(self, objective: Any, estimate: Estimate, step: Tensor) -> float:
-        """Move the objective by some fraction of `step`, and return that fraction."""
+    def take(self, objective: Any, estimate: Estimate, step: Tensor, move: Move) -> float:
+        """Call `move` with some fraction of `step`, and return the fraction that was kept."""
         shift = estimate.shift(step)
         # The mean may go twice as far as last time, so that a long way takes few steps.
         excess = max(
             estimate.gaussian.log_step(step) / self.max_covariance_log_step,
             shift / max(self.max_mean_step, 2 * self.last_shift),
         )
-        fraction = self._take(objective, estimate, step, 1 / excess if excess else math.inf)
+        fraction = self._take(objective, estimate, step, move, 1 / excess if excess else math.inf)
         self.last_shift = fraction * shift
         return fraction
 
     @abstractmethod
-    def _take(self, objective: Any, estimate: Estimate, step: Tensor, limit: float) -> float: ...
+    def _take(
+        self, objective: Any, estimate: Estimate, step: Tensor, move: Move, limit: float
+    ) -> float: ...
 
 
 @dataclass
@@ -71,11 +78,16 @@ class Rate(Control):
         self.memory = max(self.memory * (1 - share) + 1, 2.0)
         return share
 
-    def _take(self, objective: Any, estimate: Estimate, step: Tensor, limit: float) -> float:
+    def _take(
+        self, objective: Any, estimate: Estimate, step: Tensor, move: Move, limit: float
+    ) -> float:
         share = self.share(estimate.gradient)
         # The limit shrinks more slowly than the rate, so it stops binding and leaves no bias.
         fraction = min(self.lr * share, limit * math.sqrt(share))
-        objective.move(estimate, fraction * step)
+        if objective.substeps() is None or not _try(
+            objective, lambda: move(fraction, True), estimate.elbo, estimate.elbo_se, 3.0
+        ):
+            move(fraction, False)
         return fraction
 
 
@@ -102,10 +114,12 @@ class LineSearch(Control):
             initial_step=self.initial_step, max_step=self.max_step, max_trials=self.max_trials
         )
 
-    def _take(self, objective: Any, estimate: Estimate, step: Tensor, limit: float) -> float:
+    def _take(
+        self, objective: Any, estimate: Estimate, step: Tensor, move: Move, limit: float
+    ) -> float:
         if not estimate.is_finite or estimate.step_size(step) < self.unchecked_size:
             fraction = min(self.max_step, limit)
-            objective.move(estimate, fraction * step)
+            move(fraction, False)
             return fraction
         if estimate.draws is not None or objective.target.plan.is_random:
             self.accepted = []  # Earlier values are of other draws or other rows.
@@ -115,16 +129,24 @@ class LineSearch(Control):
         start = min(self.fraction or self.initial_step, self.max_step)
         for cuts in range(self.max_trials):
             fraction = min(start, limit) * self.shrink**cuts
-            with objective.tentatively() as commit:
-                objective.move(estimate, fraction * step)
-                trial = objective.estimate()
-                noise = 0.0 if trial.draws is not None else math.hypot(best_se, trial.elbo_se)
-                bar = best + self.armijo * fraction * slope - self.standard_errors * noise
-                if trial.is_finite and trial.elbo >= bar:
-                    commit()
-                    objective.keep(trial)
-                    self.accepted = accepted
-                    self.fraction = (fraction if cuts else start) / self.shrink
-                    return fraction
+            # A ROM that misleads would spoil every trial, so only the first has its substeps.
+            trial, bar = partial(move, fraction, not cuts), best + self.armijo * fraction * slope
+            if _try(objective, trial, bar, best_se, self.standard_errors):
+                self.accepted = accepted
+                self.fraction = (fraction if cuts else start) / self.shrink
+                return fraction
         self.accepted, self.fraction = [], None  # The best value may have been luck.
         return 0.0
+
+
+def _try(objective: Any, move: Callable[[], None], bar: float, se: float, sigmas: float) -> bool:
+    """Keep a move only if the ELBO after it reaches `bar`, give or take the noise in both."""
+    with objective.tentatively() as commit:
+        move()
+        trial = objective.estimate()
+        noise = 0.0 if trial.draws is not None else math.hypot(se, trial.elbo_se)
+        if not (trial.is_finite and trial.elbo >= bar - sigmas * noise):
+            return False
+        commit()
+    objective.keep(trial)
+    return True

@@ -26,7 +26,8 @@ def outcomes(
         for position, arrays in enumerate(jobs):
             yield position, worker.attempt(fn, arrays, timeout, "")
         return
-    attempt, solver = worker.attempt, fn
+    attempt: Callable[..., Any] = worker.attempt
+    solver = fn
     if not isinstance(executor, ThreadPoolExecutor):
         attempt, solver = _ByValue(attempt), _ByValue(fn)
     pending = {

@@ -1,7 +1,7 @@
 """One fit's account of its runs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -27,6 +27,22 @@ class Ledger:
     @property
     def remaining(self) -> float:
         return self.max_runs - self.num_runs
+
+    def choose_seed(self, seed: int | None, new: Callable[[], int]) -> int:
+        return new() if seed is None else int(seed)
+
+    def save(self, history: Any) -> None:
+        """Called after each step."""
+
+    def failures(self) -> str:
+        """A sentence on failed runs, if there were any."""
+        if not self.num_crashes and not self.num_failures:
+            return ""
+        return (
+            f" Of {self.num_runs} runs, {self.num_crashes} crashed and then succeeded when retried. "
+            f"At {self.num_failures} inputs every attempt failed: where such inputs form a region, "
+            "it counts as zero density. The simulator's last_error holds the last cause."
+        )
 
     def reserve(self, count: int) -> None:
         """Called before `count` new runs."""

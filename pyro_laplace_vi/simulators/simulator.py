@@ -27,7 +27,7 @@ class Simulator:
     :param fn: Takes one array for each tensor of one sample. Returns an array, or a tuple or dict
         of arrays. A UM-Bridge model also works.
     :param rom: A cheap approximation of `fn`, called in the same way; or a builder of one from
-        runs, which has a `build(inputs, outputs)` method. By default, a `GaussianProcess`.
+        runs, which has a `build(inputs, outputs)` method. By default, a Gaussian process.
     :param executor: Where runs happen. By default, here and one at a time.
     :param vectorized: Whether `fn` takes and returns whole batches, along a first dimension.
     :param timeout: Seconds after which a run counts as failed.
@@ -72,7 +72,7 @@ class Simulator:
         """The flat outputs for each row of flat inputs, with NaN where the solver fails."""
         inputs = rows.detach().double().cpu().numpy()
         keys = [key_of(signature, row) for row in inputs]
-        runs = {key: self._recall(signature, key) for key in keys}
+        runs = {key: self.recall(signature, key) for key in keys}
         wanted = {k: row for k, row in zip(keys, inputs) if not runs[k] and np.isfinite(row).all()}
         runs |= self._pay_for(signature, wanted)
         if signature not in self._outputs or len(self._failed_in_a_row) >= MAX_FAILURES_IN_A_ROW:
@@ -83,7 +83,7 @@ class Simulator:
                 row[:] = run.outputs
         return self._outputs[signature], torch.from_numpy(outputs).to(rows.device)
 
-    def _recall(self, signature: Signature, key: str) -> Run | None:
+    def recall(self, signature: Signature, key: str) -> Run | None:
         stored = current_ledger().recall(self, key)
         if stored is not None:
             self.journal.add(key, stored)
@@ -126,10 +126,10 @@ class Simulator:
     ) -> Iterator[tuple[int, np.ndarray | BaseException]]:
         """Each row's position with its flat outputs or its error, as soon as that is known."""
         # A retry goes row by row, so that one bad sample does not fail the others again.
+        positions = list(range(len(rows)))
         groups = (
-            [range(len(rows))] if self.vectorized and whole else [[i] for i in range(len(rows))]
+            [positions] if self.vectorized and whole and positions else [[i] for i in positions]
         )
-        groups = [group for group in groups if group]
         jobs = [signature.arrays(rows[g] if self.vectorized else rows[g[0]]) for g in groups]
         for job, result in outcomes(self.fn, jobs, self.executor, self.timeout):
             group = groups[job]

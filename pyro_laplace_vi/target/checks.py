@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions.constraints import is_dependent
 
 from ..errors import ModelError
-from .density import has_moving_support, site_log_prob, site_mask
+from .density import has_moving_support, parameter_checks, site_log_prob, site_mask
 from .layout import Layout
 from .program import Program, as_tensor
 from .promotion import Promotion, default_float64
@@ -56,20 +56,13 @@ def _fixed_support(fn: dist.Distribution) -> Any:
         return None
 
 
-def check_parameters(program: Program, layout: Layout, x: Tensor) -> None:
-    """Refuse distribution parameters that are invalid at `x` yet give a finite density."""
-    for name, msg in _run(program, layout, x).sites.items():
-        if (fault := _invalid_parameter(msg)) is not None:
-            raise ModelError(f"At site {name!r}, {fault}. Transform it into that range.")
-
-
 def explain_non_finite(program: Program, layout: Layout, x: Tensor, where: str) -> NoReturn:
     """Raise the most specific reason why the density or its gradient is not finite at `x`."""
     point = x.detach().clone().requires_grad_()
     run = _run(program, layout, point)
     remedy = "Check the data that feed it for NaN, or give the guide a start with init_loc_fn."
     for label, argument in program.named_inputs():
-        if _has_gaps(argument):
+        if has_gaps(argument):
             remedy = (
                 f"The model's {label} holds NaN or infinite values. Drop or fill them, even in "
                 "rows that are masked out."
@@ -81,9 +74,10 @@ def explain_non_finite(program: Program, layout: Layout, x: Tensor, where: str) 
             check_observed(msg, validate=False)
         with default_float64(), Promotion():
             log_prob = site_log_prob(run, name).sum()
-        if not log_prob.isfinite():
-            fault = _invalid_parameter(msg)
-            cause = f"its log density is {log_prob.item()}" + (f" and {fault}" if fault else "")
+        if (fault := _invalid_parameter(msg)) is not None:
+            cause = fault
+        elif not log_prob.isfinite():
+            cause = f"its log density is {log_prob.item()}"
         elif log_prob.requires_grad and not _gradient(log_prob, point).isfinite().all():
             cause = "the gradient of its log density is not finite"
         else:
@@ -101,7 +95,7 @@ def _gradient(log_prob: Tensor, point: Tensor) -> Tensor:
     return torch.autograd.grad(log_prob, point, retain_graph=True, materialize_grads=True)[0]
 
 
-def _has_gaps(argument: Any) -> bool:
+def has_gaps(argument: Any) -> bool:
     argument = as_tensor(argument)
     if isinstance(argument, float):
         return not np.isfinite(argument)
@@ -109,14 +103,7 @@ def _has_gaps(argument: Any) -> bool:
 
 
 def _invalid_parameter(msg: Message) -> str | None:
-    fn = msg["fn"]
-    if not site_mask(msg).all():
-        return None
-    while isinstance(fn, dist.Independent | dist.MaskedDistribution):
-        fn = fn.base_dist
-    for name, constraint in getattr(fn, "arg_constraints", {}).items():
-        value = vars(fn).get(name)
-        checkable = isinstance(value, Tensor) and not is_dependent(constraint)
-        if checkable and not constraint.check(value).all():
-            return f"the {type(fn).__name__} parameter {name!r} is outside {constraint}"
+    for name, constraint, valid in parameter_checks(msg, every=True):
+        if not valid:
+            return f"its parameter {name!r} is outside {constraint}"
     return None

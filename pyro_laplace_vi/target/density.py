@@ -1,19 +1,28 @@
 """The log joint of a replayed run."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import pyro.distributions as dist
 import torch
 from pyro.distributions.util import scale_and_mask
 from torch import Tensor
+from torch.distributions.constraints import is_dependent
 
 from ..gaussian.families import LOG_2PI
 from .enumeration import Elimination
 from .replay import Message, Replay
 from .supports import has_tensor_bounds
 
+_SILENT_PARAMETERS = {"rate", "probs", "concentration", "concentration0", "concentration1"}
+
 
 def log_joint(run: Replay) -> Tensor:
     """The log density of the run's point, with enumerated sites summed out."""
     terms = list(run.log_jacobians)
+    for msg in run.sites.values():
+        # With validation off, a negative rate or a probability above 1 still gives a number.
+        terms += [torch.where(valid, 0.0, -torch.inf) for _, _, valid in parameter_checks(msg)]
     if run.layout.enumerated:
         terms.append(eliminate(run).log_density)
     else:
@@ -54,6 +63,22 @@ def site_log_prob(run: Replay, name: str) -> Tensor:
         inside = fn.support.check(value) | ~site_mask(msg)
         log_prob = torch.where(inside, log_prob, -torch.inf)
     return scale_and_mask(log_prob, mask=msg["mask"])
+
+
+def parameter_checks(msg: Message, *, every: bool = False) -> Iterator[tuple[str, Any, Tensor]]:
+    """Each parameter of an unmasked site, its constraint, and whether it meets that.
+
+    Without `every`, only those whose faults would not make the density NaN anyway.
+    """
+    fn = msg["fn"]
+    while isinstance(fn, dist.Independent):
+        fn = fn.base_dist
+    if msg["mask"] is not None or isinstance(fn, dist.MaskedDistribution):
+        return
+    for name, constraint in getattr(fn, "arg_constraints", {}).items():
+        value, wanted = vars(fn).get(name), every or name in _SILENT_PARAMETERS
+        if wanted and isinstance(value, Tensor) and not is_dependent(constraint):
+            yield name, constraint, constraint.check(value).all()
 
 
 def has_moving_support(fn: dist.Distribution) -> bool:

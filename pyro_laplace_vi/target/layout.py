@@ -123,6 +123,11 @@ class Layout:
     def moving(self) -> list[str]:
         return [name for name, site in self.sites.items() if site.moves]
 
+    @property
+    def free_derived(self) -> dict[str, torch.Size]:
+        """The derived sites that cost no simulator runs."""
+        return {name: shape for name, shape in self.derived.items() if name not in self.simulated}
+
     def split(self, x: Tensor) -> dict[str, Tensor]:
         """Flat points to unconstrained values by site."""
         parts = x[..., : self.dim].split(self.sizes, -1)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyro
 import torch
+from pyro.poutine.messenger import Messenger
 from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map
 
 Model = Callable[..., Any]
@@ -41,6 +42,28 @@ class Program:
     def on_all_rows(self) -> "Program":
         """The same program with subsampling turned off."""
         return replace(self, model=_OnAllRows(self.model))
+
+    def before_simulators(self) -> "Program":
+        """The same program, with what it observes after its first simulator call masked out."""
+        return replace(self, model=_MaskAfterSimulator()(self.model))
+
+
+class _MaskAfterSimulator(Messenger):
+    def __enter__(self) -> Messenger:
+        self.after = False
+        return super().__enter__()
+
+    def _pyro_simulate(self, msg: dict[str, Any]) -> None:
+        self.after = True
+
+    def _pyro_sample(self, msg: dict[str, Any]) -> None:
+        # An observed Delta is a reparameterised prior.
+        if (
+            self.after
+            and msg["is_observed"]
+            and not isinstance(msg["fn"], pyro.distributions.Delta)
+        ):
+            msg["mask"] = False
 
 
 def as_tensor(value: Any) -> Any:

@@ -15,6 +15,7 @@ from ..simulators.ledger import current_ledger
 from ..simulators.signature import Signature
 from ..simulators.simulator import Simulator
 from .batching import NUMERICAL_ERRORS
+from .checks import has_gaps
 from .density import log_joint
 from .layout import Layout
 from .plan import Plan, make_plan
@@ -77,6 +78,28 @@ class Target:
         twin = copy.copy(self)
         twin.solver = solver
         return twin
+
+    def rehearse(
+        self, index: int, simulator: Simulator, signature: Signature, inputs: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """A solver that spends no runs, and always gives the same outputs."""
+        example = self.layout.calls[index].example
+        return example.expand(len(inputs), -1), inputs.new_zeros(len(inputs))
+
+    @torch.no_grad()
+    def rehearsed_inputs(self, x: Tensor) -> Tensor:
+        """The inputs of all simulator calls at each row, joined, at no cost in runs."""
+        calls = range(len(self.layout.calls))
+        return torch.cat([self._map(partial(self._inputs_at, index), x) for index in calls], -1)
+
+    def prior(self) -> "Target":
+        """What is known before any simulator runs."""
+        twin = self.with_solver(self.rehearse)
+        twin.program, twin.last_run = self.program.before_simulators(), dict(self.last_run)
+        return twin
+
+    def has_gaps(self) -> bool:
+        return any(map(has_gaps, self.program.inputs()))
 
     def log_joint(self, x: Tensor) -> Tensor:
         """The log joint at each row, or minus infinity where it is not finite."""

@@ -41,7 +41,10 @@ def dropout():
         (lambda: pyro.sample("u", dist.ProjectedNormal(torch.ones(3))), "'u'.*reparam"),
         (lambda: pyro.factor("wall", normal() - torch.inf), "'wall'.*-inf"),
         (lambda: pyro.sample("y", dist.Poisson(normal().exp()), obs=torch.tensor(-1.0)), "support"),
-        (lambda: pyro.sample("y", dist.Bernoulli(normal() + 9), obs=torch.tensor(1.0)), "'probs'"),
+        (
+            lambda: pyro.sample("y", dist.Bernoulli(normal().abs() + 9), obs=torch.tensor(1.0)),
+            "'probs'",
+        ),
         (changing, "'extra' appears in some runs"),
         (own_minibatch, "plate 'rows'"),
         (column_against_row, "'y'.*do not line up"),

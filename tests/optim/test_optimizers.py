@@ -12,6 +12,7 @@ from pyro_laplace_vi import (
     AutoMeanField,
     NaturalAdam,
     NaturalGradient,
+    NaturalNewton,
     NaturalQuasiNewton,
     PathwiseELBO,
 )
@@ -119,7 +120,7 @@ def test_the_models_own_params_are_trained(optim, loss):
     assert pyro.param("centre").item() == pytest.approx(y.mean().item(), abs=0.15)
 
 
-@pytest.mark.parametrize("make", [NaturalGradient, NaturalAdam, NaturalQuasiNewton])
+@pytest.mark.parametrize("make", [NaturalGradient, NaturalAdam, NaturalNewton, NaturalQuasiNewton])
 def test_saved_state_continues_the_same_path(make, tmp_path):
     data, guide, optim, loss = (
         regression_data(),

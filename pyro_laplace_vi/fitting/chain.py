@@ -1,0 +1,107 @@
+"""A Gaussian that follows a ROM's posterior inside a trust region."""
+
+import math
+from dataclasses import dataclass, field
+from statistics import median
+
+from torch import Tensor
+
+from ..gaussian.families import Gaussian
+from ..gaussian.paths import divergence, toward
+from ..roms.surrogate import Surrogate
+
+# In nats: the most that a new batch may move the answer, and the most that the ROM's error on
+# that batch could, were it all in the worst direction.
+MAX_CHANGE = 0.03
+MAX_ROM_DAMAGE = 0.1
+EXACT = 1e-4
+# A ROM that has not halved its error in this many rounds is only good as a control variate.
+PATIENCE = 16
+
+
+@dataclass(eq=False)
+class Chain:
+    q: Gaussian
+    """Where the next runs are drawn."""
+    surrogate: Surrogate
+    radius: float
+    """The most KL that one round may move `q`."""
+    level: float = -math.inf
+    """The median log joint of the last accepted batch."""
+    elbo: float = -math.inf
+    elbo_se: float = math.inf
+    previous: Gaussian | None = None
+    goal: Gaussian | None = None
+    """The ROM's best Gaussian."""
+    promise: float = math.inf
+    """The ROM's ELBO at the goal."""
+    fraction: float = 0.0
+    changes: list[float] = field(default_factory=list)
+    """Each round's KL from the goal to where the runs were drawn."""
+    damages: list[float] = field(default_factory=list)
+    """Each round's bound on the KL that the ROM's error causes: half its variance."""
+
+    def judge(self, z: Tensor, values: Tensor, predicted: Tensor | None) -> None:
+        """Size the trust region by how well the ROM foresaw a batch, or undo a bad move."""
+        valid, level = values.isfinite(), float(values.median())
+        # The log joint varies by sqrt(d / 2) over even the exact posterior.
+        noticeable = spread = math.sqrt(self.q.dim / 2)
+        error = math.inf
+        if valid.sum() > 2:
+            spread = max(spread, float(values[valid].std()))
+            if predicted is not None:
+                error = float((values - predicted)[valid].std().nan_to_num(math.inf))
+        self.damages.append(min(error, 1e150) ** 2 / 2)
+        if self.previous is not None and level < self.level - 3 * noticeable and error > noticeable:
+            self.radius = min(self.radius, divergence(self.q, self.previous)) / 4
+            self.q, self.previous = self.previous, None
+            self.level -= noticeable  # That level may have been luck.
+            return
+        if predicted is not None:
+            share = error / spread
+            self.radius *= 100 if share < 0.01 else 2 if share < 0.4 else 1 if share < 0.8 else 0.5
+            self.radius = min(max(self.radius, 0.1), 1e12)
+        self.level = level
+        if len(ratios := (values - self.q.log_density(z))[valid]) > 1:
+            self.elbo, self.elbo_se = float(ratios.mean()), float(ratios.std()) / len(ratios) ** 0.5
+
+    def head_for(self, goal: Gaussian, promise: float) -> None:
+        self.goal, self.promise, self.previous = goal, promise, self.q
+        self.changes.append(divergence(goal, self.q))
+        self.q, self.fraction = toward(self.q, goal, self.radius)
+
+    @property
+    def has_arrived(self) -> bool:
+        """Whether it knows the height of its mode well enough to be compared."""
+        return len(self.changes) > 1 and self.changes[-1] < self.q.dim / 2 and self.damages[-1] < 8
+
+    @property
+    def has_converged(self) -> bool:
+        if not self.damages or self.fraction < 1:
+            return False
+        if max(self.damages[-1], self.changes[-1]) < EXACT:
+            return True
+        steady = len(self.damages) > 1 and max(self.changes[-2:]) < MAX_CHANGE
+        return steady and sum(self.damages[-2:]) / 2 < MAX_ROM_DAMAGE
+
+    @property
+    def is_stuck(self) -> bool:
+        recent, earlier = self.damages[-PATIENCE:], self.damages[-2 * PATIENCE : -PATIENCE]
+        return len(earlier) >= PATIENCE // 2 and not median(recent) < median(earlier) / 2
+
+    def repeats(self, other: "Chain") -> bool:
+        near = other.q.whiten(self.q.loc).square().mean() < 2
+        return self is other or bool(near and self.promise < other.promise + 3)
+
+
+def survivors(chains: list[Chain], room: int) -> list[Chain]:
+    """The highest chain, then those whose ROMs promise most, less any that repeat another.
+
+    Early on, height misleads: a flat curve fits oscillating data better than a mistimed one.
+    """
+    kept = [max(chains, key=lambda chain: chain.level)]
+    for chain in sorted(chains, key=lambda chain: -chain.promise):
+        hopeless = len(chain.changes) > 2 and chain.promise < kept[0].elbo - 3 * chain.q.dim**0.5
+        if not hopeless and not any(chain.repeats(other) for other in kept):
+            kept.append(chain)
+    return kept[:room]

@@ -1,0 +1,144 @@
+"""The stand-in for one simulator call."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..simulators.signature import Signature, flatten_outputs
+from ..simulators.simulator import Simulator
+from .failures import failing_region, log_success
+from .gp import regress
+from .space import InputSpace
+
+# The step, in the guide's sds, of the differences that give a user's ROM a gradient.
+DIFFERENCE_STEP = 1e-4
+FOLDS = 3
+
+
+class Rom:
+    """A simulator's runs so far, and a model of them near the guide.
+
+    A user's ROM is never taken at its word: a Gaussian process learns its discrepancy.
+    """
+
+    def __init__(self, simulator: Simulator, signature: Signature) -> None:
+        self.simulator, self.signature = simulator, signature
+        self.batches: list[tuple[Tensor, Tensor]] = []
+        self.error = torch.inf
+        self._predict: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
+
+    @property
+    def is_trained(self) -> bool:
+        return self._predict is not None
+
+    def add(self, inputs: Tensor, outputs: Tensor) -> None:
+        valid = inputs.isfinite().all(-1)
+        self.batches.append((inputs[valid], outputs[valid]))
+
+    def __call__(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs at each row, and the log of the chance that a run there succeeds."""
+        assert self._predict is not None
+        return self._predict(inputs)
+
+    def train(self, cloud: Tensor, max_runs: int) -> None:
+        """Fit the `max_runs` runs nearest to `cloud`, the inputs at draws from the guide."""
+        inputs = torch.cat([batch for batch, _ in self.batches])
+        rows = [row for _, outputs in self.batches for row in outputs]
+        succeeded = torch.cat([~outputs[:, 0].isnan() for _, outputs in self.batches])
+        cloud = cloud[cloud.isfinite().all(-1)]
+        if not succeeded.any() or len(cloud) < 2:
+            return
+        space = InputSpace.around(cloud, inputs)
+        points = space(inputs)
+        order = points.square().sum(-1).argsort(stable=True)
+        chosen = order[succeeded[order]][:max_runs]
+        outputs = torch.stack([rows[i] for i in chosen.tolist()])
+        if not points.shape[1]:  # The call does not depend on the latents.
+            self.error, self._predict = 0.0, partial(_constant, outputs[0])
+            return
+        cheap = self._cheap_model(inputs[chosen], outputs, space)
+        guesses = self._honest_guesses(inputs[chosen], outputs, space)
+        usable = guesses is not None and bool(guesses.isfinite().all())
+        regression = regress(points[chosen], outputs, guesses if usable else None)
+        wall = failing_region(points, succeeded)
+
+        def predict(rows: Tensor) -> tuple[Tensor, Tensor]:
+            at = space(rows)
+            values = regression(at, cheap(rows) if cheap and regression.slope else None)
+            return values, at.new_zeros(len(at)) if wall is None else log_success(at, wall)
+
+        self.error, self._predict = regression.error, predict
+
+    def _honest_guesses(self, inputs: Tensor, outputs: Tensor, space: InputSpace) -> Tensor | None:
+        """The user's ROM at the runs. One built from runs predicts each without having seen it."""
+        folds = torch.arange(len(inputs)) % (FOLDS if hasattr(self.simulator.rom, "build") else 1)
+        guesses = torch.empty_like(outputs)
+        for fold in folds.unique():
+            rest = folds != fold if folds.any() else folds == fold
+            if (cheap := self._cheap_model(inputs[rest], outputs[rest], space)) is None:
+                return None
+            guesses[folds == fold] = cheap(inputs[folds == fold])
+        return guesses
+
+    def _cheap_model(
+        self, inputs: Tensor, outputs: Tensor, space: InputSpace
+    ) -> Callable[[Tensor], Tensor] | None:
+        rom = self.simulator.rom
+        if rom is None:
+            return None
+        if hasattr(rom, "build"):
+            model = rom.build(inputs.cpu().numpy().copy(), outputs.cpu().numpy().copy())
+        else:
+            model = partial(self._call_like_the_solver, rom, outputs.shape[1])
+
+        def on_tensors(rows: Tensor) -> Tensor:
+            values = torch.as_tensor(np.asarray(model(rows.cpu().numpy().copy()))).to(rows)
+            if values.numel() != len(rows) * outputs.shape[1]:
+                raise TypeError(
+                    f"The ROM of simulator {self.simulator.name!r} gives {values.numel() // len(rows)} "
+                    f"values for each sample, and the solver gives {outputs.shape[1]}."
+                )
+            return values.reshape(len(rows), -1)
+
+        return lambda rows: _ByDifferences.apply(rows, on_tensors, space)
+
+    def _call_like_the_solver(self, rom: Callable[..., Any], size: int, rows: np.ndarray) -> Any:
+        if self.simulator.vectorized:
+            return flatten_outputs(rom(*self.signature.arrays(rows)), len(rows))[1]
+        results = []
+        for row in rows:
+            try:
+                results.append(flatten_outputs(rom(*self.signature.arrays(row)), None)[1])
+            except (ArithmeticError, ValueError):
+                results.append(np.full((1, size), np.nan))
+        return np.concatenate(results)
+
+
+def _constant(outputs: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    return outputs.expand(len(rows), -1), rows.new_zeros(len(rows))
+
+
+class _ByDifferences(torch.autograd.Function):
+    """A NumPy function, with gradients along the directions in which the guide varies."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, fn: Callable[[Tensor], Tensor], space: InputSpace
+    ) -> Tensor:
+        values = fn(rows.detach())
+        ctx.save_for_backward(rows, values)
+        ctx.fn, ctx.space = fn, space
+        return values
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (rows, values), space = ctx.saved_tensors, ctx.space
+        stretch = torch.where(space.logged, rows, 1.0)
+        moved = (rows + DIFFERENCE_STEP * stretch * direction for direction in space.directions)
+        slopes = torch.stack([((ctx.fn(x) - values) * gradient).sum(-1) for x in moved], -1)
+        return slopes / DIFFERENCE_STEP @ space.basis.T / stretch, None, None

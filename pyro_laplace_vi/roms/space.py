@@ -1,0 +1,45 @@
+"""Coordinates for a simulator's inputs in which the guide's draws look standard normal."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Directions with less than this share of the largest spread are rounding error.
+RANK_TOLERANCE = 1e-9
+
+
+@dataclass(frozen=True, eq=False)
+class InputSpace:
+    logged: Tensor
+    centre: Tensor
+    basis: Tensor
+    directions: Tensor
+    """The change in the inputs, or in their logs, for a unit step along each coordinate."""
+
+    @classmethod
+    def around(cls, cloud: Tensor, runs: Tensor) -> "InputSpace":
+        """`cloud` holds the inputs at antithetic draws from the guide."""
+        # Such draws are exactly symmetric on the scale of the latents, which shows whether an
+        # input is a latent or the exponential of one.
+        positive = (cloud > 0).all(0) & (runs > 0).all(0)
+        logged = positive & (_skew(cloud.abs().log()) < _skew(cloud))
+        values = _warp(cloud, logged)
+        centre, spread = values.mean(0), values.std(0)
+        scale = torch.where(spread > 1e-14 * centre.abs(), 1 / spread, 0.0)
+        _, sizes, directions = torch.linalg.svd((values - centre) * scale, full_matrices=False)
+        kept = sizes > RANK_TOLERANCE * sizes[0]
+        directions, sds = directions[kept], sizes[kept] / (len(cloud) - 1) ** 0.5
+        basis = scale[:, None] * directions.T / sds
+        return cls(logged, centre, basis, sds[:, None] * directions * spread)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return (_warp(inputs, self.logged) - self.centre) @ self.basis
+
+
+def _warp(inputs: Tensor, logged: Tensor) -> Tensor:
+    return torch.where(logged, torch.where(logged, inputs, 1.0).log(), inputs)
+
+
+def _skew(values: Tensor) -> Tensor:
+    return (((values - values.mean(0)) / values.std(0)) ** 3).mean(0).abs().nan_to_num(0.0)

@@ -1,0 +1,83 @@
+"""A model with ROMs in place of its simulators."""
+
+import torch
+from torch import Tensor
+
+from ..gaussian.draws import antithetic
+from ..gaussian.families import Gaussian
+from ..simulators.journal import key_of
+from ..simulators.signature import Signature
+from ..simulators.simulator import Simulator
+from ..target.seeding import seeded
+from ..target.target import Target, run_simulator
+from .rom import Rom
+
+MAX_TRAINING_RUNS = 200
+RUNS_PER_DIMENSION = 16
+
+Runs = list[tuple[Tensor, Tensor]]
+"""For each simulator call of the model, a batch of inputs and their outputs."""
+
+
+class Surrogate:
+    """One ROM for each simulator call. `target` is the cheap log joint that they give."""
+
+    def __init__(self, exact: Target) -> None:
+        self.exact = exact
+        calls = zip(exact.simulators, exact.layout.calls)
+        self.roms = [Rom(simulator, call.inputs) for simulator, call in calls]
+        self.target = exact.with_solver(lambda index, _, __, inputs: self.roms[index](inputs))
+
+    @property
+    def is_trained(self) -> bool:
+        return all(rom.is_trained for rom in self.roms)
+
+    @property
+    def error(self) -> float:
+        return max(rom.error for rom in self.roms)
+
+    def run(self, x: Tensor) -> tuple[Tensor, Runs]:
+        """Run the real simulators. Returns the rows with their outputs, and the runs to `add`."""
+        runs: Runs = []
+
+        def solver(
+            index: int, simulator: Simulator, signature: Signature, inputs: Tensor
+        ) -> tuple[Tensor, Tensor]:
+            outputs, log_weight = run_simulator(index, simulator, signature, inputs)
+            runs.append((inputs, outputs))
+            return outputs, log_weight
+
+        with torch.no_grad():
+            return self.exact.with_solver(solver).solved(x), runs
+
+    def add(self, runs: Runs, history: int | None = None) -> None:
+        """Keep runs for training: all batches, or the latest `history` of them."""
+        for rom, (inputs, outputs) in zip(self.roms, runs):
+            rom.add(inputs, outputs)
+            rom.batches = rom.batches[-history:] if history else rom.batches
+
+    def inherit(self) -> None:
+        """Add all runs that the simulators remember."""
+        for rom, call in zip(self.roms, self.exact.layout.calls):
+            journal = rom.simulator.journal
+            rows = [
+                run.inputs for key, run in journal.items() if key == key_of(call.inputs, run.inputs)
+            ]
+            if rows:
+                inputs = torch.stack([torch.as_tensor(row) for row in rows]).to(call.example)
+                rom.add(inputs, rom.simulator.run(call.inputs, inputs)[1])
+
+    def train(self, q: Gaussian) -> None:
+        """Fit each ROM near `q`, in order, since one simulator may feed the next."""
+
+        def solver(
+            index: int, _: Simulator, __: Signature, inputs: Tensor
+        ) -> tuple[Tensor, Tensor]:
+            rom = self.roms[index]
+            rom.train(inputs, max(MAX_TRAINING_RUNS, RUNS_PER_DIMENSION * min(q.dim, 64)))
+            if rom.is_trained:
+                return rom(inputs)
+            return self.exact.rehearse(index, rom.simulator, rom.signature, inputs)
+
+        with seeded(0), torch.no_grad():
+            self.exact.with_solver(solver).solved(q.colour(antithetic(4 * q.dim + 32, q.loc)))

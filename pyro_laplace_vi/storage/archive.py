@@ -1,0 +1,50 @@
+"""Nested data as one .npz file: arrays as themselves, and all else as JSON. Reading runs no code."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+FORMAT = "pyro_laplace_vi"
+VERSION = 1
+
+
+def write(path: Path, content: Any) -> None:
+    """Replace the file in one step, so that a kill leaves either the old content or the new."""
+    arrays: dict[str, Any] = {}
+
+    def set_aside(array: Any) -> dict[str, str]:
+        name = f"array{len(arrays)}"
+        arrays[name] = array.detach().cpu().numpy() if isinstance(array, torch.Tensor) else array
+        return {"__array__": name}
+
+    text = json.dumps({"format": FORMAT, "version": VERSION, "content": content}, default=set_aside)
+    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
+        np.savez(file, allow_pickle=False, json=np.frombuffer(text.encode(), np.uint8), **arrays)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(file.name, path)
+
+
+def read(path: Path) -> Any:
+    """What `write` was given, with lists for tuples and tensors for arrays."""
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+
+            def put_back(node: dict[str, Any]) -> Any:
+                is_array = node.keys() == {"__array__"}
+                return torch.from_numpy(arrays[node["__array__"]]) if is_array else node
+
+            root = json.loads(arrays["json"].tobytes(), object_hook=put_back)
+            name, version, content = root["format"], root["version"], root["content"]
+    except FileNotFoundError:
+        raise
+    except Exception as error:
+        raise ValueError(f"{path} is damaged, or was not written by {FORMAT}.") from error
+    if name != FORMAT or version > VERSION:
+        raise ValueError(f"{path} has format {name} {version}. Upgrade {FORMAT} to open it.")
+    return content
