@@ -1,0 +1,105 @@
+"""Runs, accuracy and compute time of `fit` on black boxes, beside PyVBMC and least squares."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from math import inf, nan
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from benchmarks.isolation import Metered, in_fresh_process
+from benchmarks.methods import OURS
+from benchmarks.output import Record, collect, command_parser, print_table
+from benchmarks.problems.simulator_cases import CASES, Answer
+from benchmarks.run_plots import plot_fits
+from benchmarks.simulator_parts import SLEEP_SECONDS, TRAINING_RUNS, time_regressors, time_workers
+
+# Each method's module in benchmarks.methods, and the problems that it is given.
+METHODS = {
+    OURS: ("ours_black_box", set(CASES)),
+    "pyvbmc": ("pyvbmc_peer", {"warped-sine", "darcy", "lynx-hare"}),
+    "least-squares": ("least_squares_peer", set(CASES) - {"warped-sine-rom"}),
+}
+TABLES = ["fits", "workers", "roms"]
+
+
+def main(argv: list[str]) -> None:
+    parser = command_parser("simulators", __doc__)
+    parser.add_argument("posteriordb", type=Path, help="the folder that holds posterior_database/")
+    parser.add_argument("--seeds", type=int, default=10, help="for our method (default: 10)")
+    parser.add_argument("--peer-seeds", type=int, default=1, help="for the peers (default: 1)")
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
+    options = parser.parse_args(argv)
+    root, out = options.posteriordb, options.out
+    if not (root / "posterior_database").is_dir():
+        parser.error(f"{root} has no posterior_database/ folder")
+    torch.set_default_dtype(torch.float64)
+
+    if "fits" in options.tables:
+        fits = collect(_run(options), out / "simulators.json")
+        if fits.empty:
+            parser.error("none of these methods is run on these problems")
+        title = "Runs, score (KL; on lynx-hare the larger error) and time less the solver's"
+        print_table(title, _summarise(fits))
+        targets = {name: CASES[name](root).target for name in fits["problem"].unique()}
+        plot_fits(fits, targets, out / "simulators.png")
+    if "workers" in options.tables:
+        table = collect(time_workers(CASES["warped-sine"](root)), out / "simulators_workers.json")
+        print_table(f"Warped sine with a solver that sleeps {SLEEP_SECONDS} s, in threads", table)
+    if "roms" in options.tables:
+        table = collect(time_regressors(), out / "simulators_roms.json")
+        print_table(f"One ROM of {TRAINING_RUNS} Darcy runs: fit and held-out prediction", table)
+
+
+def _run(options: argparse.Namespace) -> Iterator[Record]:
+    for name in options.only:
+        case = CASES[name](options.posteriordb)
+        for method in (method for method in options.methods if name in METHODS[method][1]):
+            for seed in range(options.seeds if method == OURS else options.peer_seeds):
+                answer, runs, own = in_fresh_process(_fit, options.posteriordb, name, method, seed)
+                score = inf if answer is None else case.score(answer)
+                yield {
+                    "problem": name,
+                    "target": f"{case.target.score:g} in {case.target.runs}",
+                    "method": method,
+                    "seed": seed,
+                    "runs": runs,
+                    "score": score,
+                    "met": runs <= case.target.runs and score <= case.target.score,
+                    "own_seconds": own,
+                }
+
+
+def _fit(root: Path, name: str, method: str, seed: int) -> tuple[Answer | None, int, float]:
+    """The answer, its runs and its own time. A fit that fails must not lose those after it."""
+    torch.set_default_dtype(torch.float64)
+    solve = importlib.import_module(f"benchmarks.methods.{METHODS[method][0]}").solve
+    case = CASES[name](root)
+    solver = Metered(case.solver)
+    start = solver.own_clock()
+    try:
+        with redirect_stdout(sys.stderr):  # Standard output is for the tables.
+            return solve(case, solver, seed), solver.runs, solver.own_clock() - start
+    except Exception as error:
+        print(f"{method} failed on {name}: {error!r}", file=sys.stderr)
+        return None, solver.runs, nan
+
+
+def _summarise(fits: pd.DataFrame) -> pd.DataFrame:
+    columns = {
+        "median runs": ("runs", "median"),
+        "worst runs": ("runs", "max"),
+        "median score": ("score", "median"),
+        "worst score": ("score", "max"),
+        "target met": ("met", lambda met: f"{met.sum()}/{len(met)}"),
+        "own s": ("own_seconds", "median"),
+    }
+    summary = fits.groupby(["problem", "target", "method"], sort=False).agg(**columns).reset_index()
+    ours = summary[summary["method"] == OURS].set_index("problem")["own s"]
+    return summary.assign(**{"time / ours": summary["own s"] / summary["problem"].map(ours)})
