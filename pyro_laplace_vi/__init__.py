@@ -9,6 +9,8 @@ from .fitting.history import Step
 from .fitting.result import Result
 from .fitting.status import Status
 from .guides.gaussian import AutoFullCovariance, AutoMeanField
+from .guides.laplace import AutoLaplaceFamily
+from .gaussian.corrections import diagonal_dominance
 from .optim.optimizers import NaturalAdam, NaturalGradient, NaturalNewton, NaturalQuasiNewton
 from .simulators.simulator import Simulator
 
@@ -31,4 +33,6 @@ __all__ = [
     "Status",
     "Step",
     "fit",
+    "AutoLaplaceFamily",
+    "diagonal_dominance",
 ]

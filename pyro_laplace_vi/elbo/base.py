@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..gaussian.estimate import Estimate
 from ..gaussian.families import Gaussian
-from ..guides.gaussian import GaussianGuide
+from ..guides.base import BaseGuide
 from ..target.program import Model, Program
 from ..target.target import Target
 from .objective import Objective
@@ -30,6 +30,7 @@ class BatchedELBO(Trace_ELBO):
             raise ValueError(f"num_particles must be a positive integer, not {num_particles!r}.")
         super().__init__(num_particles=num_particles, **options)
         self._objective: Objective | None = None
+        self._target: Target | None = None
         self._model: Model | None = None
         self._signature: list[Any] = []
 
@@ -56,48 +57,45 @@ class BatchedELBO(Trace_ELBO):
     def restart(self) -> None:
         """Forget what was learned about the log joint, which has changed."""
 
-    def make_target(self, program: Program, guide: Any, last: Target | None) -> Target:
+    def make_target(self, program: Program, guide: BaseGuide, last: Target | None) -> Target:
         """`last` is the target of a call with arguments of the same shapes, if there was one."""
-        target = Target(program, guide.layout, guide.gaussian().loc, last.plan if last else None)
-        target.last_run.update(last.last_run if last else {})
-        return target
+        return Target(program, guide.layout, guide.centre(), last)
 
-    def bind(
-        self, program: Program, guide: GaussianGuide, target: Target | None = None
-    ) -> Objective:
+    def bind(self, program: Program, guide: BaseGuide, target: Target | None = None) -> Objective:
         """The objective for a call: the last one, if the call is the same."""
         guide.set_up(*program.args, **program.kwargs)
         guide.announce_params()
-        last, signature = self._objective, [_identity(value) for value in program.inputs()]
-        if last is None or last.guide is not guide or self._model != program.model or target:
-            target = target or self.make_target(program, guide, None)
-            last = self._objective = Objective(guide, target, self)
+        last, signature = self._objective, program.signature()
+        if last is None or last.guide is not guide.core or self._model != program.model or target:
+            self._target = target or self.make_target(program, guide, None)
+            last = self._objective = Objective(guide.core, guide.marginal(self._target), self)
             self.restart()
         elif signature != self._signature:
             alike = [key[0] for key in signature] == [key[0] for key in self._signature]
-            last.target = self.make_target(program, guide, last.target if alike else None)
+            self._target = self.make_target(program, guide, self._target if alike else None)
+            last.target = guide.marginal(self._target)
             last.forget()
             self.restart()
         self._model, self._signature = program.model, signature
         return last
 
     def loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> float:
-        if not isinstance(guide, GaussianGuide):
+        if not isinstance(guide, BaseGuide):
             return super().loss(model, guide, *args, **kwargs)
         objective = self.bind(Program(model, args, kwargs), guide)
         return -self.estimate(guide.gaussian(), objective.target, learn=False).elbo
 
     def differentiable_loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if not isinstance(guide, GaussianGuide):
+        if not isinstance(guide, BaseGuide):
             return super().differentiable_loss(model, guide, *args, **kwargs)
         objective = self.bind(Program(model, args, kwargs), guide)
         estimate = objective.begin_step()
-        guide.objective = objective
+        guide.core.objective = objective
         _announce(objective.target.params)
         return objective.surrogate(estimate)
 
     def loss_and_grads(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> float:
-        if not isinstance(guide, GaussianGuide):
+        if not isinstance(guide, BaseGuide):
             return super().loss_and_grads(model, guide, *args, **kwargs)
         with torch.enable_grad():
             loss = self.differentiable_loss(model, guide, *args, **kwargs)
@@ -105,14 +103,7 @@ class BatchedELBO(Trace_ELBO):
         return loss.item()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_objective": None, "_model": None, "_signature": []}
-
-
-def _identity(value: Any) -> tuple[Any, ...]:
-    """An argument's shape, and what changes whenever it does."""
-    if isinstance(value, bool | int | float | str | None):
-        return (), value
-    return getattr(value, "shape", None), id(value), getattr(value, "_version", None)
+        return {**vars(self), "_objective": None, "_target": None, "_model": None, "_signature": []}
 
 
 def _announce(params: dict[str, Tensor]) -> None:

@@ -13,8 +13,7 @@ from ..gaussian.draws import antithetic
 from ..gaussian.estimate import Estimate
 from ..gaussian.families import identity_like
 from ..gaussian.svec import SQRT2
-from ..guides.gaussian import GaussianGuide
-from ..target.checks import explain_non_finite
+from ..guides.base import BaseGuide
 from ..target.seeding import new_seed, seeded
 from ..target.target import Target
 from .params import param_scales
@@ -27,7 +26,7 @@ RESCALE_FACTOR = 2.0
 class Objective:
     """The ELBO as a function of the current values of the guide's and the model's params."""
 
-    def __init__(self, guide: GaussianGuide, target: Target, loss: Any) -> None:
+    def __init__(self, guide: BaseGuide, target: Any, loss: Any) -> None:
         self.guide, self.target, self.loss = guide, target, loss
         self.latest: Estimate | None = None
         """The last estimate at a state that was kept."""
@@ -46,13 +45,15 @@ class Objective:
             estimate = kept[1]
         else:
             estimate = self.estimate()
+        self.guide.kept(estimate, self.target)
         self.loss.accept(estimate.gaussian)
         self.latest = estimate if estimate.is_finite else self._retreat(estimate)
         return self.latest
 
     def estimate(self) -> Estimate:
         """A new estimate here."""
-        estimate = self.loss.estimate(self.guide.gaussian(), self.target)
+        estimate = self.loss.estimate(self.guide.current(self.target), self.target)
+        estimate = self.guide.chart(estimate, list(self.target.params.values()))
         if not len(estimate.param_part(estimate.gradient)):
             return estimate
         if self._param_scale is None:
@@ -78,7 +79,7 @@ class Objective:
 
     def move(self, estimate: Estimate, step: Tensor) -> None:
         """Take a step from where `estimate` was made, which must be here."""
-        self.guide.move_to(estimate.gaussian.retract(step))
+        self.guide.take(estimate, step)
         if estimate.param_scale is not None:
             with torch.no_grad():
                 for leaf, change in self._by_param(
@@ -99,7 +100,7 @@ class Objective:
 
     def surrogate(self, estimate: Estimate) -> Tensor:
         """A scalar with the loss as its value and the loss's gradients by all params."""
-        linear = self.guide.linearised(estimate.gradient)
+        linear = self.guide.linearised(estimate)
         if estimate.param_scale is not None:
             slopes = estimate.param_part(estimate.gradient) / estimate.param_scale
             linear = linear + sum((leaf * slope).sum() for leaf, slope in self._by_param(slopes))
@@ -134,9 +135,7 @@ class Objective:
         gaussian = estimate.gaussian
         centre = self.target.evaluate(gaussian.loc[None], gaussian.loc.new_ones(1))
         if not (centre.values.sum() + centre.param_gradient.sum()).isfinite():
-            target = self.target
-            row = target.solved(gaussian.loc[None])[0]
-            explain_non_finite(target.program, target.layout, row, "at the guide's mean")
+            self.target.explain(gaussian.loc, "at the guide's mean")
         ones = identity_like(gaussian.factor)
         gradient = torch.zeros_like(estimate.gradient)
         gradient[: gaussian.size] = gaussian.pack(torch.zeros_like(gaussian.loc), -ones / SQRT2)

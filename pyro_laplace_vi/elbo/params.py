@@ -36,5 +36,6 @@ def param_scales(target: Target, x: Tensor) -> Tensor:
 
 
 def _flat_gradient(value: Tensor, leaves: list[Tensor], **options: Any) -> Tensor:
+    value = value + 0 * leaves[0].sum()  # The value may not depend on any of them.
     parts = torch.autograd.grad(value, leaves, materialize_grads=True, **options)
     return torch.cat([part.flatten() for part in parts]).double()

@@ -79,7 +79,7 @@ class PathwiseELBO(BatchedELBO):
 def _require_gradients(target: Target) -> None:
     if target.layout.calls and target.solver is run_simulator:
         raise no_gradients(target.simulators[0].name)
-    if not target.plan.accepts_gradients:
+    if not target.plan.accepts_gradients and target.difference_steps is None:
         raise ModelError(
             "The model leaves PyTorch, as with .numpy(), so it has no gradients. Use fit(model) or "
             "ScoreELBO, and wrap the solver in a Simulator."

@@ -14,11 +14,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..errors import CheckpointError
+from ..simulators.fingerprint import fingerprint
 from ..simulators.journal import Run
 from ..simulators.ledger import Ledger
 from ..simulators.signature import Signature
 from ..storage import archive
+from ..target.target import Target
 from .history import History, Step
 from .identity import describe, matches
 from .routes import Route
@@ -45,6 +49,8 @@ class Checkpoint(Ledger):
         """The last state written, until this fit has passed it."""
         self.unread = {file.name for file in self.path.glob("runs/*.npz")}
         self.simulators: list[Any] = []
+        self.versions: list[str] = []
+        self.served: list[tuple[Any, str]] = []
         # Nothing is written into an earlier fit's folder until the model is known to be the same.
         self.withheld: list[tuple[str, Run]] | None = [] if self.manifest["model"] else None
 
@@ -55,11 +61,18 @@ class Checkpoint(Ledger):
 
     def resume(self, route: Route, history: History) -> None:
         """Check that the folder is this model's, now that the model has been inspected."""
-        if self.manifest["model"] is None:
-            self.manifest["model"] = describe(route.target, route.guide)
-            self._write("manifest.npz", self.manifest)
-        elif (difference := matches(self.manifest["model"], route.target, route.guide)) is not None:
-            raise self._foreign(difference)
+        model = self.manifest["model"]
+        try:
+            if model and (difference := matches(model, route.target, route.guide)) is not None:
+                raise self._foreign(difference)
+            self._check_solvers(route.target)
+        except CheckpointError:
+            for simulator, key in self.served:
+                simulator.journal.pop(key, None)
+            raise
+        model = model or describe(route.target, route.guide)
+        self.manifest.update(model=model, solvers=self.versions)
+        self._write("manifest.npz", self.manifest)
         withheld, self.withheld = self.withheld or [], None
         for name, run in withheld:
             self._write_run(name, run)
@@ -87,10 +100,10 @@ class Checkpoint(Ledger):
         steps = [vars(step) | ({"scale_tril": None} if large else {}) for step in history.steps]
         self._write("state.npz", {"steps": steps, "values": history.values})
 
-    def reserve(self, count: int) -> None:
+    def reserve(self, count: int, unrecorded: int = 0) -> None:
         if self.saved is not None and self.withheld is None:
             raise Diverged
-        super().reserve(count)
+        super().reserve(count, unrecorded)
 
     def recall(self, simulator: Any, key: str) -> Run | None:
         name = self._name(simulator, key)
@@ -100,10 +113,9 @@ class Checkpoint(Ledger):
                 self._write_run(name, simulator.journal[key])
             return None
         self.unread.remove(name)
-        inputs, outputs, signature, attempts = archive.read(self.path / "runs" / name)
-        outputs = None if outputs is None else outputs.numpy()
-        run = Run(inputs.numpy(), outputs, signature and Signature.from_json(signature), attempts)
+        run = _read_run(self.path / "runs" / name)
         self.count(run)
+        self.served.append((simulator, key))
         return run
 
     def record(self, simulator: Any, key: str, run: Run) -> None:
@@ -114,22 +126,32 @@ class Checkpoint(Ledger):
         (self.path / "runs" / self._name(simulator, key)).unlink(missing_ok=True)
 
     def _name(self, simulator: Any, key: str) -> str:
+        """Simulators are told apart by the order in which the model first calls them."""
         if simulator not in self.simulators:
-            position, solvers = len(self.simulators), self.manifest["solvers"]
-            version = simulator.version or _source_hash(simulator.fn)
-            if position == len(solvers) and not self.manifest["model"]:
-                solvers.append(version)
-                self._write("manifest.npz", self.manifest)
-            elif position == len(solvers):
-                return f"other-{key}.npz"
-            elif solvers[position] != version and any(self.path.glob(f"runs/{position}-*")):
-                raise self._foreign(
-                    f"simulator {simulator.name!r} has changed. If it still gives the same outputs, "
-                    f"pass Simulator(..., version={solvers[position]!r})"
-                )
-            solvers[position] = version
             self.simulators.append(simulator)
+            self.versions.append(simulator.version or fingerprint(simulator.fn))
+            if self.withheld is None and len(self.versions) > len(self.manifest["solvers"]):
+                self.manifest["solvers"].append(self.versions[-1])
+                self._write("manifest.npz", self.manifest)
         return f"{self.simulators.index(simulator)}-{key}.npz"
+
+    def _check_solvers(self, target: Target) -> None:
+        """A solver that looks edited must still give what it gave for one stored input."""
+        signatures = dict(zip(target.simulators, (call.inputs for call in target.layout.calls)))
+        for position, (simulator, old) in enumerate(zip(self.simulators, self.manifest["solvers"])):
+            if self.versions[position] == old:
+                continue
+            signature = signatures[simulator]
+            runs = (_read_run(file) for file in sorted(self.path.glob(f"runs/{position}-*.npz")))
+            usable = (r for r in runs if r.outputs is not None and r.inputs.size == signature.size)
+            if (run := next(usable, None)) is None:
+                continue
+            now = None if simulator.version else simulator.rerun(signature, run.inputs)
+            if now is None or not np.allclose(now, run.outputs, rtol=1e-9, atol=0):  # type: ignore[arg-type]
+                raise self._foreign(
+                    f"simulator {simulator.name!r} has changed. To use the old runs all the same, "
+                    f"pass Simulator(..., version={old!r})"
+                )
 
     def _write_run(self, name: str, run: Run) -> None:
         if self.withheld is None:
@@ -148,12 +170,7 @@ class Checkpoint(Ledger):
         )
 
 
-def _source_hash(fn: Any) -> str:
-    """A hash of a function's code that ignores comments and layout, or else of its name."""
-    fn = getattr(fn, "func", fn)
-    code = fn if inspect.isroutine(fn) else type(fn)
-    try:
-        text = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code))))
-    except (OSError, TypeError, SyntaxError):
-        text = code.__qualname__
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
+def _read_run(path: Path) -> Run:
+    inputs, outputs, signature, attempts = archive.read(path)
+    outputs = None if outputs is None else outputs.numpy()
+    return Run(inputs.numpy(), outputs, signature and Signature.from_json(signature), attempts)

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import pyro
 import torch
 from pyro.optim import PyroOptim
 from tqdm.auto import tqdm
@@ -23,6 +24,7 @@ from .preparation import prepare
 from .result import Result
 from .routes import Route
 from .status import EXPLANATIONS, Status
+from .stopping import Improper
 
 Callback = Callable[[Step], Any]
 
@@ -61,7 +63,9 @@ def fit(
     require_positive(max_steps=max_steps, max_runs=max_runs)
     ledger = Ledger(max_runs) if checkpoint is None else Checkpoint(checkpoint, max_runs)
     seed = ledger.choose_seed(seed, new_seed)
-    with seeded(seed), torch.enable_grad(), ledger.open():
+    # `SVI` finds params through the store, which module-local params would bypass.
+    global_params = pyro.settings.context(module_local_params=False)
+    with seeded(seed), torch.enable_grad(), global_params, ledger.open():
         guide = AutoFullCovariance(model) if guide is None else guide
         explore = guide.prototype_trace is None and not guide.has_given_start
         target = prepare(Program(model, args, model_kwargs or {}), guide)
@@ -97,6 +101,8 @@ def _follow(
             if isinstance(stop, bool | torch.Tensor | np.bool_) and stop:
                 return Status.STOPPED, 0
         return Status.MAX_STEPS, 0
+    except Improper as improper:
+        return Status.IMPROPER, improper.args[0]
     except Diverged:
         history.ledger.skip_to_saved(route, history)
         return _follow(route, history, max_steps, callback, bar)

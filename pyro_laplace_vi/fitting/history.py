@@ -53,7 +53,7 @@ class History:
     @torch.no_grad()
     def restore(self) -> None:
         for name, leaf in self.guide.all_leaves().items():
-            leaf.copy_(self.values[name])
+            leaf.data = self.values[name].to(leaf.device, copy=True)
 
     def _snapshot(self) -> dict[str, Tensor]:
         return {name: leaf.detach().clone() for name, leaf in self.guide.all_leaves().items()}

@@ -30,6 +30,7 @@ def prepare(program: Program, guide: BaseGuide) -> Target:
         if (entry := store.stored(name)) is not None:
             guide.model_params[name] = entry
     guide.leaves()
+    guide.train_on(target)
     return target
 
 

@@ -7,6 +7,8 @@ ROM's error on those draws, measured before it has seen them, sizes the region a
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,12 +18,11 @@ from ..elbo.objective import Objective
 from ..elbo.pathwise import PathwiseELBO
 from ..errors import ModelError
 from ..gaussian.draws import standard_normal
-from ..gaussian.families import Gaussian
+from ..gaussian.families import Gaussian, diagonal
 from ..guides.base import BaseGuide
 from ..optim.optimizers import NaturalNewton, NaturalQuasiNewton
 from ..roms.surrogate import Runs, Surrogate
 from ..simulators.ledger import OutOfRuns, current_ledger
-from ..target.checks import explain_non_finite
 from ..target.gradient_check import has_true_gradients
 from ..target.seeding import new_seed, seeded
 from ..target.target import Target
@@ -40,6 +41,20 @@ FIELD = (48, 6, 4, 3)
 MAX_LAPS = 14
 CHAIN_WIDTH = 0.1
 MAX_SUBSTEPS = 12
+# In nats: simulator outputs that change the likelihood less than this tell the search nothing.
+NO_INFLUENCE = 0.05
+# A run whose log joint is this many times further from the best than is usual counts as failed.
+HOPELESS = 1e6
+DIFFERENCE_STEP = 1e-3
+
+
+class Screen(NamedTuple):
+    q: Gaussian
+    x: Tensor
+    values: Tensor
+    runs: Runs
+    influence: float
+    """The most that another run's outputs would change a point's log joint."""
 
 
 class Search:
@@ -52,6 +67,7 @@ class Search:
         self.dim = max(min(int((~self.free).sum()), sizes), 1)
         self.batch = _whole_batches((self.dim + 2) / 2)
         self.seed = new_seed()
+        self.has_autograd = self.is_informed = True
 
     def steps(self) -> Iterator[Report]:
         chains = self._first_chains()
@@ -65,10 +81,11 @@ class Search:
         if chain.surrogate is not self.surrogate:
             chain.surrogate = self.surrogate
             self._move(chain)
-        # The model around the simulators may be a black box too, and then substeps cannot be taken.
-        trusted = has_true_gradients(self.target.with_solver(self.target.rehearse), chain.q)
+        # Substeps are blind to a jump in the model around the simulators.
+        trusted = has_true_gradients(self._cheap(chain, rehearsed=True), chain.q)
         while trusted and not chain.is_stuck:
-            yield self._report(chain, Status.CONVERGED if chain.has_converged else None)
+            success = Status.CONVERGED if self.is_informed else Status.UNINFORMED
+            yield self._report(chain, success if chain.has_converged else None)
             self._round([chain])
         yield from self._correct(chain)
 
@@ -77,34 +94,60 @@ class Search:
         wide = self._prior() if self.explore else self.origin
         count = _whole_batches(2 * self.dim + 2)
         screens = [self._screen(wide, count)]
+        self.has_autograd = self._autograd_works(wide)
+        if self.explore and screens[0].influence < NO_INFLUENCE:
+            # All that the data say may lie in the prior's tails.
+            screens += [self._screen(wide.scaled(by), count) for by in (2.0, 4.0)]
+            if max(screen.influence for screen in screens) > 1:
+                return self._first_lap(wide, screens)
+        self.is_informed = max(screen.influence for screen in screens) > 1e-9
         while self.explore and self.surrogate.error > RUGGED_ERROR and len(screens) < 3:
             screens.append(self._screen(wide, count))
         if self.explore and self.surrogate.error > RUGGED_ERROR:
             return self._first_lap(wide, screens)
-        chain = Chain(wide, self.surrogate, self.dim, level=float(screens[0][1].median()))
+        chain = Chain(screens[0].q, self.surrogate, self.dim, float(screens[0].values.median()))
         self._move(chain)
         return [chain]
 
     def _prior(self) -> Gaussian:
         prior, proper = prior_gaussian(self.target, self.origin)
-        return self._substeps(self.target.prior(), prior, MAX_SUBSTEPS)[0] if proper else prior
+        if not proper or not self.target.plan.accepts_gradients:
+            return prior
+        return self._substeps(self.target.prior(), prior, MAX_SUBSTEPS)[0]
 
-    def _screen(self, q: Gaussian, count: int) -> tuple[Tensor, Tensor, Runs]:
-        """Run at draws from `q`, and from ever narrower versions until some have a density."""
-        for narrowing in (1.0, 1e-2, 1e-4, 1e-6):
-            x = q.scaled(narrowing).colour(standard_normal(count, q.loc))
-            values, runs = self._run(x)
-            if values.isfinite().any():
+    def _screen(self, wide: Gaussian, count: int) -> Screen:
+        """Run at draws from `wide`. If few have a density, close in on the guide's own start."""
+        narrower = (type(wide)(self.origin.loc, by * wide.factor) for by in (0.1, 1e-2, 1e-4, 1e-6))
+        for q in (wide, *narrower):
+            x = q.colour(standard_normal(count, q.loc))
+            values, runs, rows = self._run(x)
+            if (valid := values.isfinite()).sum() >= len(values) / 4:
                 self.surrogate.train(q)
-                return x[: len(values)], values, runs
-        row = self.target.solved(x[:1])[0]
-        explain_non_finite(self.target.program, self.target.layout, row, "at any start tried")
+                swapped = torch.cat([x[: len(rows)], rows.roll(1, 0)[:, q.dim :]], -1)
+                influence = (values - self.target.log_joint(swapped)).abs().nan_to_num(0.0, 1e9)
+                return Screen(q, x[: len(rows)], values, runs, float(influence[valid].max()))
+        self.target.explain(x[int(values.argmin())], "near any start tried")
 
-    def _first_lap(self, wide: Gaussian, screens: list[tuple[Tensor, Tensor, Runs]]) -> list[Chain]:
+    def _autograd_works(self, q: Gaussian) -> bool:
+        """Whether gradients get from the latents into the simulators, and from there to the data."""
+        with suppress(RuntimeError):
+            return self.target.plan.accepts_gradients and has_true_gradients(
+                self.surrogate.target, q
+            )
+        return False
+
+    def _cheap(self, chain: Chain, *, rehearsed: bool = False) -> Target:
+        solver = self.target.rehearse if rehearsed else chain.surrogate.target.solver
+        cheap = self.target.with_solver(solver)
+        if not self.has_autograd:
+            cheap.difference_steps = DIFFERENCE_STEP * diagonal(chain.q.factor)
+        return cheap
+
+    def _first_lap(self, wide: Gaussian, screens: list[Screen]) -> list[Chain]:
         """Linearise the simulators at many screened points, and see what each one promises."""
         starts = [
             (float(value), point, _rows(runs, slice(i, i + 1)))
-            for points, values, runs in screens
+            for _, points, values, runs, _ in screens
             for i, (point, value) in enumerate(zip(points, values))
             if value.isfinite()
         ]
@@ -123,19 +166,28 @@ class Search:
         self._round(chains, z)
         return chains
 
-    def _run(self, x: Tensor) -> tuple[Tensor, Runs]:
-        """The log joint at as many of the rows as the budget has runs for, and those runs."""
+    def _run(self, x: Tensor) -> tuple[Tensor, Runs, Tensor]:
+        """Run as many rows as the budget allows. Returns their log joints, runs and outputs."""
         count = int(min(len(x), current_ledger().remaining / len(self.target.layout.calls)))
         if count < 1:
             raise OutOfRuns
         rows, runs = self.surrogate.run(x[:count])
+        values = self.target.log_joint(rows)
+        # A solver may signal failure by a huge output, which would wreck a ROM.
+        gaps = values.max() - values
+        hopeless = values.isfinite() & (
+            gaps > HOPELESS * (gaps.sort().values[count // 4] + x.shape[1])
+        )
+        runs = [
+            (inputs, outputs.masked_fill(hopeless[:, None], torch.nan)) for inputs, outputs in runs
+        ]
         self.surrogate.add(runs)
-        return self.target.log_joint(rows), runs
+        return values.masked_fill(hopeless, -torch.inf), runs, rows
 
     def _round(self, chains: list[Chain], z: Tensor | None = None) -> None:
         z = standard_normal(self.batch, self.origin.loc) if z is None else z
         x = torch.cat([chain.q.colour(z) for chain in chains])
-        values, runs = self._run(x)
+        values, runs, _ = self._run(x)
         for chain, start in zip(chains, range(0, len(values), len(z))):
             own = slice(start, min(start + len(z), len(values)))
             predicted = chain.surrogate.target.log_joint(x[own]) if chain.changes else None
@@ -147,7 +199,7 @@ class Search:
     def _move(self, chain: Chain) -> None:
         """Retrain the ROM, and head for its best Gaussian."""
         chain.surrogate.train(chain.q)
-        cheap, q = chain.surrogate.target, chain.q
+        cheap, q = self._cheap(chain), chain.q
         racing = chain.surrogate is not self.surrogate
         try:
             if not chain.changes or chain.changes[-1] > 1:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..gaussian.draws import quadrature
 from ..gaussian.families import LOG_2PI, FullGaussian, Gaussian
-from ..target.checks import explain_non_finite
 from ..target.target import Target
 from .mode import Laplace, ascend, by_gradients, by_values
+from .stopping import MAX_SPREAD, Improper
 
 MAX_CHAINS = 4
 # Extra chains are run only while all of them together compute no more numbers than this.
@@ -38,6 +38,8 @@ def find_start(
     if initial.dim <= (limit if gradients else MAX_SEARCH_DIM_BY_VALUES):
         ends, path = ascend(target, points, by_gradients if gradients else by_values)
         ends = _distinct(ends)
+        if not ends and family is not FullGaussian:
+            _refuse_a_ridge(path[-1])
         modes: list[Gaussian] = [FullGaussian.from_root(end.loc, end.root) for end in ends]
         if ends and all(place.log_joint < ends[0].log_joint + 1 for place in path):
             elbos = _elbos(target, modes, z)
@@ -94,11 +96,19 @@ def _starting_points(target: Target, loc: Tensor, explore: bool, gradients: bool
         points = torch.cat([loc + noise, loc + 10 * noise, loc + 100 * noise])
         values = heights(points)
     if not values.isfinite().any():
-        explain_non_finite(target.program, target.layout, loc, "at any starting point tried")
+        target.explain(loc, "at any starting point tried")
     chains = min(MAX_CHAINS, max(1, CHAIN_WORK // (target.plan.work * len(loc))))
     first = int(values.argmax())
     others = [i for i in values[:10].argsort(descending=True).tolist() if i != first]
     return points[[first, *(i for i in others[: chains - 1] if values[i].isfinite())]]
+
+
+def _refuse_a_ridge(place: Laplace) -> None:
+    """A mean-field guide would sit on an endless ridge without noticing."""
+    q = FullGaussian.from_root(place.loc, place.root)
+    spread = q.sd / q.factor.diagonal().maximum(q.loc.abs().clamp(max=1))
+    if spread.max() > MAX_SPREAD:
+        raise Improper(int(spread.argmax()))
 
 
 def _distinct(ends: list[Laplace]) -> list[Laplace]:

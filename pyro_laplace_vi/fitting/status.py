@@ -10,6 +10,7 @@ class Status(StrEnum):
     STALLED = "stalled"
     NOISY = "noisy"
     IMPROPER = "improper"
+    UNINFORMED = "uninformed"
     INTERRUPTED = "interrupted"
     STOPPED = "stopped"
 
@@ -36,6 +37,10 @@ EXPLANATIONS = {
     Status.IMPROPER: (
         "The fit did not converge: the posterior looks improper, as site {site!r} spreads without "
         "limit. Give it a proper prior, or remove what makes it redundant."
+    ),
+    Status.UNINFORMED: (
+        "No run of the simulator changed the likelihood, so its latents are left at their prior. "
+        "Check that the model uses its outputs, and that the prior covers where they vary."
     ),
     Status.INTERRUPTED: "The fit was interrupted. The guide holds the last good state.",
     Status.STOPPED: "The callback stopped the fit before it converged.",

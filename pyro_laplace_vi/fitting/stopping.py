@@ -22,11 +22,17 @@ from .status import Status
 TOLERANCE = 0.05
 # Fixed draws are optimised well past the tolerance, to uncover directions of slow progress.
 SETTLED = 0.01
+MAX_KINK = 0.25
+MAX_STIFFNESS = 8.0
 MANY_PARTICLES = 2**10
 MAX_PARTICLES = 2**17
 MAX_DRAWN_NUMBERS = 2**25
 # A proper posterior is not this much wider than its start, nor than its own conditionals.
 MAX_SPREAD = 1e11
+
+
+class Improper(Exception):
+    """The posterior spreads without limit along the coordinate given."""
 
 
 def runaway(target: Target, start: Gaussian, end: Gaussian) -> int | None:
@@ -97,12 +103,17 @@ class FixedDraws(StoppingRule):
         self.dead_ends = 0
 
     def _step(self, info: StepInfo) -> Tensor:
-        return info.proposal
+        # Stale curvature can shrink a proposal to nothing, so the gradient must be small as well.
+        return max(
+            info.proposal, info.estimate.gradient / MAX_STIFFNESS, key=info.estimate.step_size
+        )
 
     def _check(self, info: StepInfo) -> Status | None:
+        blocked = info.fraction < 0.1 and info.fraction * self.remaining < SETTLED / 10
         if self.testing:
             self.testing = False
-            if self.remaining < self.tolerance:
+            # At a kink the gradient never vanishes, but no step along it helps.
+            if self.remaining < (MAX_KINK if blocked else self.tolerance):
                 return Status.CONVERGED
             if self.dead_ends >= 3:
                 return Status.STALLED
@@ -112,9 +123,8 @@ class FixedDraws(StoppingRule):
         # draws only fit that noise.
         gain = max(self.elbos[-5:]) - max(self.elbos[:-5], default=-math.inf)
         stuck = not gain > max(SETTLED**2, info.estimate.elbo_se / 20) and len(self.elbos) > 5
-        if self.remaining < SETTLED or stuck:
-            blocked = info.fraction < SETTLED and self.remaining > 2 * self.tolerance
-            self.dead_ends = self.dead_ends + 1 if blocked else 0
+        if self.remaining < SETTLED or stuck or (blocked and len(self.elbos) > 2):
+            self.dead_ends = self.dead_ends + 1 if blocked and self.remaining > MAX_KINK else 0
             self.testing, self.elbos = True, []
             self.loss.redraw(max(self.loss.num_particles, self.test_particles))
         return None

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..gaussian.draws import standard_normal
+from ..gaussian.estimate import Estimate
 from ..gaussian.families import Gaussian
 from ..target.inspection import InitFn, inspect
 from ..target.layout import Layout, Site
@@ -24,6 +25,7 @@ from ..target.program import Model, Program
 from ..target.replay import Message
 from ..target.seeding import seeded
 from ..target.supports import bijection
+from ..target.target import Target
 from ..target.values import constrain, site_values
 from . import store
 
@@ -35,6 +37,8 @@ class BaseGuide(AutoContinuous):
     """An autoguide over one flat float64 vector of unconstrained latents."""
 
     layout: Layout
+    _sized_param = "loc"
+    """A stored vector with an entry for each latent coordinate."""
 
     def __init__(
         self,
@@ -48,6 +52,7 @@ class BaseGuide(AutoContinuous):
         self.has_given_start = init_loc_fn is not init_to_median
         self.model_params: dict[str, store.Entry] = {}
         """The model's params as `fit` trained them, put back in the store when the guide runs."""
+        self.memory: dict[str, store.Entry] = {}
         self.objective: Any = None
         """Left here by one of our losses for one of our optimisers, as `SVI` passes only params."""
         self._program: Program | None = None
@@ -63,6 +68,43 @@ class BaseGuide(AutoContinuous):
     @abstractmethod
     def move_to(self, gaussian: Gaussian) -> None:
         """Write a Gaussian into the params, in place."""
+
+    # Our losses and optimisers move a guide through the methods from here to `from_gradients`.
+
+    @property
+    def core(self) -> "BaseGuide":
+        """The guide whose Gaussian is optimised."""
+        return self
+
+    def marginal(self, target: Target) -> Any:
+        """The density that the core's Gaussian approximates."""
+        return target
+
+    def train_on(self, target: Target) -> None:
+        """Take note of the data that `fit` is about to use."""
+
+    def current(self, target: Any) -> Gaussian:
+        """The Gaussian at which to estimate the ELBO on this target."""
+        return self.gaussian()
+
+    def chart(self, estimate: Estimate, params: list[Tensor]) -> Estimate:
+        """An estimate at `current`, in the coordinates in which this guide can step."""
+        return estimate
+
+    def kept(self, estimate: Estimate, target: Any) -> None:
+        """A step is about to be taken from this estimate."""
+
+    def take(self, estimate: Estimate, step: Tensor) -> None:
+        """Take a step from where the estimate was made."""
+        raise NotImplementedError
+
+    def linearised(self, estimate: Estimate) -> Tensor:
+        """A scalar whose gradient by the params is the estimate's."""
+        raise NotImplementedError
+
+    def from_gradients(self) -> Estimate:
+        """The inverse of `linearised`, from the gradients that one of Pyro's losses left."""
+        raise NotImplementedError
 
     @pyro_method
     def set_up(self, *args: Any, **kwargs: Any) -> None:
@@ -90,9 +132,26 @@ class BaseGuide(AutoContinuous):
 
         Such a call passes None for the observations, which then look like further latents.
         """
-        found = store.stored(self._pyro_get_fullname("loc"))
-        loaded = found is not None and found.leaf not in store.owners
-        return len(found.leaf) if found and loaded and poutine.get_mask() is False else None
+        if not self._is_loaded(self._sized_param) or poutine.get_mask() is not False:
+            return None
+        return len(pyro.get_param_store()[self._pyro_get_fullname(self._sized_param)])
+
+    def _is_loaded(self, name: str) -> bool:
+        found = store.stored(self._pyro_get_fullname(name))
+        return found is not None and found.leaf not in store.owners
+
+    def _add_memory(self, name: str, value: Tensor) -> None:
+        """Keep a tensor that is not trained in the param store, so that it is saved with the rest."""
+        self.memory[name] = store.Entry(value.detach().clone(), constraints.real)
+
+    def recall(self, name: str) -> Tensor:
+        self.leaves()
+        return self.memory[name].leaf.detach()
+
+    def remember(self, **values: Tensor) -> None:
+        self.leaves()
+        for name, value in values.items():
+            self.memory[name].leaf.data = value.detach()
 
     def _add_param(
         self, name: str, value: Tensor, constraint: constraints.Constraint = constraints.real
@@ -113,6 +172,10 @@ class BaseGuide(AutoContinuous):
         for name, entry in self.model_params.items():
             self.model_params[name] = store.claim(name, entry, store.Owner(weakref.ref(self), None))
         owner, leaves = store.Owner(weakref.ref(self), self._model_id), {}
+        for name, entry in self.memory.items():
+            self.memory[name] = store.claim(
+                self._pyro_get_fullname(name), entry, owner, any_rows=True
+            )
         for name, (constraint, _) in self._pyro_params.items():
             key = f"{name}_unconstrained"
             entry = store.Entry(self._parameters[key], constraint)
@@ -132,6 +195,7 @@ class BaseGuide(AutoContinuous):
     def all_leaves(self) -> dict[str, Tensor]:
         """The guide's unconstrained params and, after a `fit`, the model's."""
         own = {f"guide.{name}": leaf for name, leaf in self.leaves().items()}
+        own |= {f"memory.{name}": entry.leaf for name, entry in self.memory.items()}
         return own | {f"model.{name}": entry.leaf for name, entry in self.model_params.items()}
 
     def centre(self) -> Tensor:
@@ -144,9 +208,9 @@ class BaseGuide(AutoContinuous):
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         self.set_up(*args, **kwargs)
-        self.objective = None  # Whatever loss is running now is not the one that left it.
-        latent = self.sample_latent(*args, **kwargs)
+        self.core.objective = None  # Whatever loss is running now is not the one that left it.
         plates = self._create_plates(*args, **kwargs)
+        latent = self.sample_latent(*args, **kwargs)
         values = {}
         for site, value, log_jacobian in self._constrain(latent, poutine.get_mask() is not False):
             with ExitStack() as stack:
@@ -158,6 +222,9 @@ class BaseGuide(AutoContinuous):
                 delta = dist.Delta(value.to(site.dtype), -log_jacobian, site.event_dim)
                 values[site.name] = pyro.sample(site.name, delta)
         return values
+
+    def get_base_dist(self) -> dist.Distribution:
+        return dist.Normal(self.centre().new_zeros(self.latent_dim), 1.0).to_event(1)
 
     def _constrain(self, latent: Tensor, density: bool) -> Iterator[tuple[Site, Tensor, Tensor]]:
         """Each site with its value and log Jacobian, shaped for the plates around `latent`."""
@@ -233,7 +300,7 @@ class BaseGuide(AutoContinuous):
     def __getstate__(self) -> dict[str, Any]:
         # AutoGuide's version takes the model away from the original too.
         state = {**PyroModule.__getstate__(self), "master": None, "objective": None}
-        for entry in self.model_params.values():
+        for entry in [*self.model_params.values(), *self.memory.values()]:
             vars(entry.leaf).pop("unconstrained", None)
         if self.prototype_trace is not None:
             state.update(_model=(None,), init_loc_fn=None)

@@ -10,6 +10,7 @@ from pyro.nn.module import pyro_method
 from torch import Tensor
 
 from ..errors import ModelError
+from ..gaussian.estimate import Estimate
 from ..gaussian.families import DiagonalGaussian, FullGaussian, Gaussian, diagonal, product
 from ..gaussian.svec import SQRT2
 from ..target.inspection import InitFn
@@ -104,17 +105,14 @@ class GaussianGuide(BaseGuide):
         for name, (value, _) in self._params_of(gaussian).items():
             leaves[name].copy_(value.log() if name == "scale" else value)
 
-    def linearised(self, gradient: Tensor) -> Tensor:
-        """A scalar whose derivative by the params is `gradient`, given in local coordinates."""
-        live, fixed = self._differentiable(), self.gaussian()
-        mean, square = fixed.unpack(gradient)
-        # A change dL of the factor is the step A = (S + S^T) / sqrt(2), where S = L^-1 dL.
-        stretch = fixed.solve(live.factor)
-        return mean @ fixed.whiten(live.loc) + SQRT2 * (square * stretch).sum()
+    def take(self, estimate: Estimate, step: Tensor) -> None:
+        self.move_to(estimate.gaussian.retract(step))
+
+    def linearised(self, estimate: Estimate) -> Tensor:
+        return estimate.gaussian.first_order(self._differentiable(), estimate.gradient)
 
     @torch.enable_grad()
-    def natural_gradient(self) -> Tensor:
-        """The ELBO's gradient in local coordinates, from the gradients that a loss left."""
+    def from_gradients(self) -> Estimate:
         fixed = self.gaussian()
         step = fixed.loc.new_zeros(fixed.size, requires_grad=True)
         mean, square = fixed.unpack(step)
@@ -127,15 +125,14 @@ class GaussianGuide(BaseGuide):
         for name, (value, _) in self._params_of(moved).items():
             if (slope := leaves[name].grad) is not None:
                 change = change - (slope * (value.log() if name == "scale" else value)).sum()
-        return torch.autograd.grad(change, step)[0]
+        return Estimate(
+            fixed, 0.0, 0.0, torch.autograd.grad(change, step)[0], torch.ones_like(fixed.loc)
+        )
 
     @pyro_method
     def _announced(self) -> Gaussian:
         self.announce_params()
         return self._differentiable()
-
-    def get_base_dist(self) -> dist.Distribution:
-        return dist.Normal(torch.zeros_like(self.leaves()["loc"]), 1.0).to_event(1)
 
 
 class AutoFullCovariance(GaussianGuide):

@@ -43,13 +43,13 @@ def put(name: str, entry: Entry) -> None:
     store.set_state({"params": {name: entry.leaf}, "constraints": {name: entry.constraint}})
 
 
-def claim(name: str, entry: Entry, owner: Owner) -> Entry:
+def claim(name: str, entry: Entry, owner: Owner, *, any_rows: bool = False) -> Entry:
     """Make sure that the store holds `entry`, unless the user has loaded another, and return it."""
     current = stored(name)
     if current is None or (current.leaf is not entry.leaf and current.leaf in owners):
         put(name, entry)
     elif current.leaf is not entry.leaf:
-        if current.leaf.shape != entry.leaf.shape:
+        if current.leaf.shape[any_rows:] != entry.leaf.shape[any_rows:]:
             raise ValueError(
                 f"The param store holds {name!r} with shape {tuple(current.leaf.shape)}, but this "
                 f"guide needs {tuple(entry.leaf.shape)}. It was saved for another model: load the "

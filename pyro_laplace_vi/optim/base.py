@@ -11,8 +11,7 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 
 from ..gaussian.estimate import Estimate
-from ..gaussian.families import identity_like
-from ..guides.gaussian import GaussianGuide
+from ..guides.base import BaseGuide
 from ..guides.store import guide_of
 from .controls import Control, Rate
 from .directions import Adam, Direction
@@ -92,18 +91,16 @@ class NaturalOptimizer(PyroOptim):
         adam, rate = self._stepper(leaf, name, Stepper(Adam(), Rate(lr=PLAIN_PARAM_LR)))
         leaf -= rate.lr * rate.share(leaf.grad) ** 0.5 * adam.normalise(leaf.grad)
 
-    def _from_gradients(self, guide: GaussianGuide) -> "_Gradients":
+    def _from_gradients(self, guide: BaseGuide) -> "_Gradients":
         if self.needs_objective:
             raise TypeError(
                 f"{type(self).__name__} needs curvature and trial values, which Pyro's losses and "
                 "composite guides do not give. Use PathwiseELBO with a single guide, or use "
                 "NaturalGradient or NaturalAdam."
             )
-        gaussian, gradient = guide.gaussian(), guide.natural_gradient()
-        _require_finite(gradient, guide._pyro_name)
-        return _Gradients(
-            guide, Estimate(gaussian, 0.0, 0.0, gradient, identity_like(gaussian.loc))
-        )
+        estimate = guide.from_gradients()
+        _require_finite(estimate.gradient, guide._pyro_name)
+        return _Gradients(guide, estimate)
 
     def _stepper(self, key: Any, name: str, template: Stepper) -> Stepper:
         if key not in self._steppers:
@@ -118,6 +115,15 @@ class NaturalOptimizer(PyroOptim):
         live = {name: [vars(part) for part in stepper] for name, stepper in steppers}
         return deepcopy(live | self._state_waiting_to_be_consumed)
 
+    def __getstate__(self) -> dict[str, Any]:
+        waiting = self.get_state()
+        return {
+            **vars(self),
+            "_steppers": {},
+            "last_step": None,
+            "_state_waiting_to_be_consumed": waiting,
+        }
+
     def load(self, filename: str, map_location: Any = None) -> None:
         """Load the state that `save` wrote. Unlike Pyro's, this runs no code from the file."""
         self.set_state(torch.load(filename, map_location=map_location, weights_only=True))
@@ -127,11 +133,11 @@ class NaturalOptimizer(PyroOptim):
 class _Gradients:
     """The part of an objective that can be rebuilt from gradients."""
 
-    guide: GaussianGuide
+    guide: BaseGuide
     latest: Estimate
 
     def move(self, estimate: Estimate, step: Tensor) -> None:
-        self.guide.move_to(estimate.gaussian.retract(step))
+        self.guide.take(estimate, step)
 
     def substeps(self) -> None:
         return None

@@ -104,6 +104,7 @@ class LineSearch(Control):
     armijo: float = 1e-4
     unchecked_size: float = 0.0
     """A step below this size is taken without a trial."""
+    draws: int | None = None
     fraction: float | None = None
     accepted: list[tuple[float, float]] = field(default_factory=list)
     """The latest accepted ELBOs, each with its standard error."""
@@ -123,6 +124,8 @@ class LineSearch(Control):
             return fraction
         if estimate.draws is not None or objective.target.plan.is_random:
             self.accepted = []  # Earlier values are of other draws or other rows.
+        if estimate.draws != self.draws:
+            self.draws, self.fraction = estimate.draws, None
         accepted = [*self.accepted, (estimate.elbo, estimate.elbo_se)][-self.window :]
         best, best_se = max(accepted)
         slope = max(float(estimate.gradient @ step), 0.0)

@@ -16,6 +16,8 @@ from ..gaussian.families import product
 MIN_NEWTON_CURVATURE = 1e-3
 # Vectors from before a larger change of the log covariance belong to other coordinates.
 MAX_FRAME_CHANGE = 1.0
+# A gradient that falls by more than this factor has left a region of quite different curvature.
+MAX_PLUNGE = 30.0
 
 
 class Direction(ABC):
@@ -132,7 +134,8 @@ class QuasiNewton(Direction):
             self.pairs = []
         elif same_draws and self.step is not None and self.gradient is not None:
             fall = self.gradient - estimate.gradient
-            if estimate.gaussian.log_step(self.step) > MAX_FRAME_CHANGE:
+            plunged = fall.norm() > MAX_PLUNGE * (1 + estimate.gradient.norm())
+            if plunged or estimate.gaussian.log_step(self.step) > MAX_FRAME_CHANGE:
                 self.pairs = []
             elif self.step @ fall > 0:
                 self.pairs = [*self.pairs, (self.step, fall)][-self.memory :]

@@ -138,7 +138,9 @@ class _ByDifferences(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (rows, values), space = ctx.saved_tensors, ctx.space
-        stretch = torch.where(space.logged, rows, 1.0)
-        moved = (rows + DIFFERENCE_STEP * stretch * direction for direction in space.directions)
+        stretch = torch.where(space.logged, rows[:, space.varying], 1.0)
+        steps = (DIFFERENCE_STEP * stretch * direction for direction in space.directions)
+        moved = (rows.index_add(1, space.varying, step) for step in steps)
         slopes = torch.stack([((ctx.fn(x) - values) * gradient).sum(-1) for x in moved], -1)
-        return slopes / DIFFERENCE_STEP @ space.basis.T / stretch, None, None
+        slopes = slopes / DIFFERENCE_STEP @ space.basis.T / stretch
+        return torch.zeros_like(rows).index_add(1, space.varying, slopes), None, None

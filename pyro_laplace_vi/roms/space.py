@@ -11,6 +11,8 @@ RANK_TOLERANCE = 1e-9
 
 @dataclass(frozen=True, eq=False)
 class InputSpace:
+    varying: Tensor
+    """The inputs that change with the latents. The other fields cover only these."""
     logged: Tensor
     centre: Tensor
     basis: Tensor
@@ -20,6 +22,8 @@ class InputSpace:
     @classmethod
     def around(cls, cloud: Tensor, runs: Tensor) -> "InputSpace":
         """`cloud` holds the inputs at antithetic draws from the guide."""
+        varying = (cloud != cloud[0]).any(0).nonzero()[:, 0]
+        cloud, runs = cloud[:, varying], runs[:, varying]
         # Such draws are exactly symmetric on the scale of the latents, which shows whether an
         # input is a latent or the exponential of one.
         positive = (cloud > 0).all(0) & (runs > 0).all(0)
@@ -28,13 +32,13 @@ class InputSpace:
         centre, spread = values.mean(0), values.std(0)
         scale = torch.where(spread > 1e-14 * centre.abs(), 1 / spread, 0.0)
         _, sizes, directions = torch.linalg.svd((values - centre) * scale, full_matrices=False)
-        kept = sizes > RANK_TOLERANCE * sizes[0]
+        kept = sizes > RANK_TOLERANCE * sizes[:1]
         directions, sds = directions[kept], sizes[kept] / (len(cloud) - 1) ** 0.5
         basis = scale[:, None] * directions.T / sds
-        return cls(logged, centre, basis, sds[:, None] * directions * spread)
+        return cls(varying, logged, centre, basis, sds[:, None] * directions * spread)
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        return (_warp(inputs, self.logged) - self.centre) @ self.basis
+        return (_warp(inputs[:, self.varying], self.logged) - self.centre) @ self.basis
 
 
 def _warp(inputs: Tensor, logged: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import SimulatorError
 from . import worker
 
 
@@ -51,7 +52,11 @@ def outcomes(
         for future in pending:
             future.cancel()
     if broken is not None:
-        raise broken
+        raise SimulatorError(
+            "A worker process died, which makes its executor unusable. Finished runs are kept: set "
+            "a new executor on the Simulator and fit again. A solver that can crash its process is "
+            "safer in a subprocess, or on Dask, which replaces workers."
+        ) from broken
 
 
 class _ByValue:

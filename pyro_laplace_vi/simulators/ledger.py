@@ -44,9 +44,10 @@ class Ledger:
             "it counts as zero density. The simulator's last_error holds the last cause."
         )
 
-    def reserve(self, count: int) -> None:
-        """Called before `count` new runs."""
-        if count > self.remaining:
+    def reserve(self, count: int, unrecorded: int = 0) -> None:
+        """Called before `count` new runs, with the failed attempts that are awaiting a retry."""
+        if count + unrecorded > self.remaining:
+            self.num_runs += unrecorded
             raise OutOfRuns
 
     def spend(self, count: int) -> None:

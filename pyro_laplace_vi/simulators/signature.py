@@ -1,6 +1,7 @@
 """The shapes of what goes into and comes out of a solver, and their flat form."""
 
 import math
+from collections import namedtuple
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,8 @@ class Signature(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[str, ...]
     names: tuple[str, ...] | None = None
-    """None for a single array, empty for a tuple, or a dict's keys."""
+    """None for a single array, empty for a tuple, or the names in a dict or a named tuple."""
+    is_dict: bool = False
 
     @classmethod
     def of_inputs(cls, values: Sequence[Tensor]) -> "Signature":
@@ -38,13 +40,18 @@ class Signature(NamedTuple):
         values = [part.reshape(flat.shape[:-1] + shape) for part, shape in zip(parts, self.shapes)]
         if self.names is None:
             return values[0]
-        return dict(zip(self.names, values)) if self.names else tuple(values)
+        if self.is_dict:
+            return dict(zip(self.names, values))
+        return namedtuple("Outputs", self.names)(*values) if self.names else tuple(values)
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "Signature":
-        shapes, dtypes, names = fields
+        shapes, dtypes, names, is_dict = fields
         return cls(
-            tuple(map(tuple, shapes)), tuple(dtypes), None if names is None else tuple(names)
+            tuple(map(tuple, shapes)),
+            tuple(dtypes),
+            None if names is None else tuple(names),
+            is_dict,
         )
 
 
@@ -54,10 +61,13 @@ def _integer_type(value: Tensor) -> str:
 
 def flatten_outputs(result: Any, rows: int | None) -> tuple[Signature, np.ndarray]:
     """What a solver returned, as flat rows. `rows` is None if it was given a single sample."""
-    names = tuple(result) if isinstance(result, dict) else () if isinstance(result, tuple) else None
-    parts = [result] if names is None else list(result.values()) if names else list(result)
-    if any(part is None for part in parts):
-        raise TypeError("The solver returned None. It must return an array, or a tuple of arrays.")
+    names, parts = None, [result]
+    if isinstance(result, dict):
+        names, parts = tuple(result), list(result.values())
+    elif isinstance(result, tuple):
+        names, parts = getattr(result, "_fields", ()), list(result)
+    if any(np.iscomplexobj(part) for part in parts):
+        raise TypeError("The solver returned complex numbers. Return (u.real, u.imag) instead.")
     arrays = [np.asarray(part, dtype=np.float64) for part in parts]
     if rows is None:
         arrays = [array[None] for array in arrays]
@@ -66,5 +76,10 @@ def flatten_outputs(result: Any, rows: int | None) -> tuple[Signature, np.ndarra
             f"A vectorised solver given {rows} samples must return arrays with a first dimension "
             f"of {rows}, but their shapes are {[array.shape for array in arrays]}."
         )
-    signature = Signature(tuple(a.shape[1:] for a in arrays), ("float64",) * len(arrays), names)
+    signature = Signature(
+        tuple(a.shape[1:] for a in arrays),
+        ("float64",) * len(arrays),
+        names,
+        isinstance(result, dict),
+    )
     return signature, np.concatenate([array.reshape(len(array), -1) for array in arrays], axis=1)

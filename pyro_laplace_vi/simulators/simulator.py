@@ -30,10 +30,11 @@ class Simulator:
         runs, which has a `build(inputs, outputs)` method. By default, a Gaussian process.
     :param executor: Where runs happen. By default, here and one at a time.
     :param vectorized: Whether `fn` takes and returns whole batches, along a first dimension.
-    :param timeout: Seconds after which a run counts as failed.
+    :param timeout: Seconds after which a run counts as failed. Python cannot stop it, so it ends in
+        the background: give an external program its own time limit instead.
     :param retries: How often a failed run is tried again before its input gets zero density.
-    :param version: Tells a checkpoint which solver its runs are from. By default, a hash of the
-        source of `fn`.
+    :param version: Tells a checkpoint which solver its runs are from. By default, a checkpoint
+        notices a change in `fn`, and repeats one run to see whether it matters.
     """
 
     def __init__(
@@ -66,7 +67,18 @@ class Simulator:
         self._failed_in_a_row: list[str] = []
 
     def __call__(self, *inputs: Any) -> Any:
-        return _simulate(self, [torch.as_tensor(value) for value in inputs])
+        return _simulate(self, [self._as_tensor(value) for value in inputs])
+
+    def _as_tensor(self, value: Any) -> Tensor:
+        if isinstance(value, list | tuple) and any(isinstance(part, Tensor) for part in value):
+            return torch.stack([self._as_tensor(part) for part in value])
+        try:
+            return torch.as_tensor(value)
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(
+                f"Simulator {self.name!r} takes only tensors and numbers, not {value!r}. Bind other "
+                "settings first, as in Simulator(functools.partial(fn, method=...))."
+            ) from None
 
     def run(self, signature: Signature, rows: Tensor) -> tuple[Signature, Tensor]:
         """The flat outputs for each row of flat inputs, with NaN where the solver fails."""
@@ -75,7 +87,7 @@ class Simulator:
         runs = {key: self.recall(signature, key) for key in keys}
         wanted = {k: row for k, row in zip(keys, inputs) if not runs[k] and np.isfinite(row).all()}
         runs |= self._pay_for(signature, wanted)
-        if signature not in self._outputs or len(self._failed_in_a_row) >= MAX_FAILURES_IN_A_ROW:
+        if signature not in self._outputs or self._is_down(signature):
             self._give_up()
         outputs = np.full((len(keys), self._outputs[signature].size), np.nan)
         for row, key in zip(outputs, keys):
@@ -95,26 +107,23 @@ class Simulator:
     def _pay_for(self, signature: Signature, wanted: dict[str, np.ndarray]) -> dict[str, Run]:
         ledger = current_ledger()
         runs: dict[str, Run] = {}
-        if wanted:
-            ledger.reserve(len(wanted))
         for attempt in range(1, self.retries + 2):
             todo = [key for key in wanted if key not in runs]
-            # Every input still to do has been attempted, so another round must fit as a whole.
-            last = attempt > self.retries or ledger.remaining < (attempt + 1) * len(todo)
+            if not todo:
+                break
+            ledger.reserve(len(todo), unrecorded=(attempt - 1) * len(todo))
             rows = np.array([wanted[key] for key in todo])
             for position, result in self._attempt(signature, rows, whole=attempt == 1):
                 self.num_runs += 1
                 key = todo[position]
                 if isinstance(result, BaseException):
                     self.last_error = result
-                    if not last:
+                    if attempt <= self.retries:
                         continue
                 outputs = None if isinstance(result, BaseException) else result
                 runs[key] = Run(wanted[key].copy(), outputs, self._outputs.get(signature), attempt)
                 self.journal.add(key, runs[key])
                 ledger.record(self, key, runs[key])
-            if len(runs) == len(wanted):
-                break
         if any(run.outputs is not None for run in runs.values()):
             self._failed_in_a_row = []
         else:
@@ -133,6 +142,7 @@ class Simulator:
         jobs = [signature.arrays(rows[g] if self.vectorized else rows[g[0]]) for g in groups]
         for job, result in outcomes(self.fn, jobs, self.executor, self.timeout):
             group = groups[job]
+            result = TypeError("The solver returned None.") if result is None else result
             if isinstance(result, BaseException):
                 yield from ((position, result) for position in group)
                 continue
@@ -148,6 +158,24 @@ class Simulator:
                     )
                 else:
                     yield position, row
+
+    def _is_down(self, signature: Signature) -> bool:
+        """After many failures in a row, whether an input that used to work fails too."""
+        if len(self._failed_in_a_row) < MAX_FAILURES_IN_A_ROW or current_ledger().remaining < 1:
+            return False
+        runs = (run for key, run in self.journal.items() if key == key_of(signature, run.inputs))
+        known = next((run for run in runs if run.outputs is not None), None)
+        if known is None or self.rerun(signature, known.inputs) is None:
+            return True
+        self._failed_in_a_row = []
+        return False
+
+    def rerun(self, signature: Signature, inputs: np.ndarray) -> np.ndarray | None:
+        """One attempt that passes the journal by, to test the solver. None if it fails."""
+        current_ledger().num_runs += 1
+        self.num_runs += 1
+        ((_, result),) = self._attempt(signature, inputs[None], whole=True)
+        return None if isinstance(result, BaseException) else result
 
     def _give_up(self) -> None:
         # The solver is at fault rather than these inputs, so they may be tried again.
@@ -212,7 +240,7 @@ class _UMBridge:
     """Calls a UM-Bridge model, which takes and returns lists of lists."""
 
     def __init__(self, model: Any) -> None:
-        self.model = model
+        self.model, self.address = model, (getattr(model, "url", ""), getattr(model, "name", ""))
 
     def __call__(self, *arrays: np.ndarray) -> Any:
         outputs = self.model([array.ravel().tolist() for array in arrays])

@@ -15,7 +15,7 @@ def attempt(fn: Callable[..., Any], arrays: list[Any], timeout: float | None, _n
     def run() -> None:
         try:
             outcome.append(fn(*arrays))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             outcome.append(error)
 
     if timeout is None:

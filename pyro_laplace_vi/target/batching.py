@@ -30,6 +30,9 @@ class Batcher:
     batch_buffers: bool = False
     copies: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batcher, (self.vectorised, self.promote, self.batch_buffers)
+
     def map(self, fn: Callable[[Tensor], Any], x: Tensor, randomness: str = "same") -> Any:
         def prepared(point: Tensor) -> Any:
             if not self.promote:

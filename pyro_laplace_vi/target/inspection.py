@@ -15,7 +15,8 @@ from pyro.infer.autoguide.initialization import InitMessenger, init_to_median, i
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from ..errors import ModelError, SimulatorError
+from ..errors import CheckpointError, ModelError, SimulatorError
+from ..simulators.ledger import OutOfRuns
 from ..simulators.signature import Signature
 from .batching import NUMERICAL_ERRORS, Batcher
 from .checks import check_observed
@@ -28,7 +29,7 @@ from .supports import bijection, has_tensor_bounds
 
 InitFn = Callable[[Message], Tensor]
 
-START_ATTEMPTS = 10
+START_ATTEMPTS = 60
 
 
 def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[Layout, Tensor]:
@@ -36,16 +37,19 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
 
     Given `dim`, the model is read only as far as the site that brings its latents to that size.
     """
-    messages, calls = _prototype(program, init_fn, dim)
+    messages, start = _prototype(program, init_fn, dim)
+    drawn = {f.name: f for m in messages.values() for f in _frames(m) if f.name in start.drawn}
     frames = {name: _frames(msg) for name, msg in messages.items()}
     local = [name for name, msg in messages.items() if _is_latent(msg) and _is_subsampled(msg)]
+    if start.calls:
+        local += [name for name, msg in messages.items() if drawn and _is_subsampled(msg)]
     if local:
         program = program.on_all_rows()
         try:
-            messages, calls = _prototype(program, init_fn, dim)
+            messages, start = _prototype(program, init_fn, dim)
         except (RuntimeError, ValueError, IndexError) as error:
             raise ModelError(
-                f"Site {local[0]!r} is a latent in a subsampled plate, and the model fails when "
+                f"Site {local[0]!r} is in a subsampled plate, and the model fails when "
                 "that plate covers all rows. Pass the model all the data, and index it with the "
                 "indices that the plate yields."
             ) from error
@@ -65,7 +69,8 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
         derived={n: m["value"].shape for n, m in messages.items() if _is_derived(m)},
         enumerated=tuple(name for name, msg in messages.items() if _is_enumerated(msg)),
         fillers={n: filler for n, m in observed.items() if (filler := _filler(m)) is not None},
-        calls=calls,
+        minibatches=tuple(frame for frame in drawn.values() if frame.size != frame.full_size),
+        calls=tuple(start.calls),
         plate_depth=max(_depth(msg) for msg in messages.values()),
         dtype=max((v.dtype for v in values if v.is_floating_point()), key=lambda t: t.itemsize),
     )
@@ -77,8 +82,9 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
 
 def _prototype(
     program: Program, init_fn: InitFn, dim: int | None
-) -> tuple[dict[str, Message], tuple[Call, ...]]:
-    """Run the model once, in its own dtype, and return its sample sites and simulator calls."""
+) -> tuple[dict[str, Message], "_Start"]:
+    """Run the model once, in its own dtype, and return its sample sites and what watched it."""
+    failure: Exception | None = None
     for attempt in range(START_ATTEMPTS):
         # A random start may be one that the model cannot take. Later ones range more widely.
         start = _Start(
@@ -99,11 +105,16 @@ def _prototype(
                 program()
             break
         except (*NUMERICAL_ERRORS, SimulatorError) as error:
-            if isinstance(error, ModelError) or attempt == START_ATTEMPTS - 1:
+            failure = error
+            if isinstance(error, ModelError | CheckpointError) or attempt == START_ATTEMPTS - 1:
                 raise
+        except OutOfRuns:
+            raise failure or SimulatorError(
+                "max_runs is too small for one run of the model."
+            ) from None
     nodes = tracer.trace.nodes.items()
     sites = {n: msg for n, msg in nodes if msg["type"] == "sample" and not site_is_subsample(msg)}
-    return sites, tuple(start.calls)
+    return sites, start
 
 
 class _Start(InitMessenger):
@@ -113,6 +124,7 @@ class _Start(InitMessenger):
         super().__init__(init_fn)
         self.missing = math.inf if dim is None else dim
         self.calls: list[Call] = []
+        self.drawn: set[str] = set()
 
     def _pyro_simulate(self, msg: Message) -> None:
         simulator, inputs = msg["args"]
@@ -125,6 +137,8 @@ class _Start(InitMessenger):
     def _pyro_sample(self, msg: Message) -> None:
         if not self.missing:
             raise Finished
+        if site_is_subsample(msg) and msg["value"] is None:
+            self.drawn.add(msg["name"])
         if msg["value"] is not None or site_is_subsample(msg):
             msg["value"] = as_tensor(msg["value"])
             return

@@ -104,6 +104,8 @@ class Layout:
     enumerated: tuple[str, ...] = ()
     fillers: dict[str, Tensor] = field(default_factory=dict)
     """For each masked observed site, a valid value to stand in for the masked-out ones."""
+    minibatches: tuple[Any, ...] = ()
+    """The frames of the plates that draw their own subsample."""
     calls: tuple[Call, ...] = ()
     simulated: frozenset[str] = frozenset()
     """The derived sites that depend on a simulator's outputs."""

@@ -31,6 +31,15 @@ class Program:
             for path, leaf in tree_flatten_with_path(argument)[0]:
                 yield f"argument {position!r}{''.join(map(str, path))}", leaf
 
+    def signature(self) -> list[tuple[Any, ...]]:
+        """For each input, its shape and what changes whenever it does."""
+        return [
+            (type(value), value)
+            if isinstance(value, bool | int | float | str | None)
+            else (getattr(value, "shape", None), id(value), getattr(value, "_version", None))
+            for value in self.inputs()
+        ]
+
     def has_same_inputs(self, other: "Program") -> bool:
         return all(mine is theirs for mine, theirs in zip(self.inputs(), other.inputs()))
 

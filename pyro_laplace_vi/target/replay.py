@@ -33,7 +33,11 @@ class Replay(Messenger):
     """
 
     def __init__(
-        self, layout: Layout, x: Tensor, discrete: Mapping[str, Tensor] | None = None
+        self,
+        layout: Layout,
+        x: Tensor,
+        discrete: Mapping[str, Tensor] | None = None,
+        indices: Mapping[str, Tensor] | None = None,
     ) -> None:
         super().__init__()
         self.layout = layout
@@ -45,7 +49,7 @@ class Replay(Messenger):
         self.last_call: int | None = None
         self.sites: dict[str, Message] = {}
         self.params: dict[str, Tensor] = {}
-        self.indices: dict[str, Tensor] = {}
+        self.indices = dict(indices or {})
         self.subsampled: list[str] = []
         self.log_jacobians: list[Tensor] = []
         self.wanted: set[str] | None = None
@@ -78,10 +82,13 @@ class Replay(Messenger):
         msg["stop"] = True
         if msg["type"] == "simulate":
             msg["value"] = self._simulate(*msg["args"])
-        if msg["type"] != "sample" or site_is_subsample(msg):
+        if msg["type"] != "sample":
             return
         name = msg["name"]
-        if msg["is_observed"]:
+        if site_is_subsample(msg):
+            if msg["value"] is None and len(self.indices.get(name, ())) == msg["fn"].subsample_size:
+                msg["value"] = self.indices[name]
+        elif msg["is_observed"]:
             msg["value"] = as_tensor(msg["value"])
         elif name in self.layout.sites:
             msg["value"] = self._constrain(self.layout.sites[name], msg)

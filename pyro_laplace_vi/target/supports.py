@@ -11,6 +11,8 @@ def bijection(support: constraints.Constraint) -> Transform:
     if isinstance(support, constraints.independent) and _is_matrix(support.base_constraint):
         inner = bijection(support.base_constraint)
         return torch.distributions.IndependentTransform(inner, support.reinterpreted_batch_ndims)
+    if isinstance(support, constraints.MixtureSameFamilyConstraint):
+        return bijection(support.base_constraint)
     if support is constraints.lower_cholesky:
         return _LowerTriangle()
     if support is constraints.positive_definite:

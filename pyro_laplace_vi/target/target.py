@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from ..simulators.ledger import current_ledger
 from ..simulators.signature import Signature
 from ..simulators.simulator import Simulator
 from .batching import NUMERICAL_ERRORS
-from .checks import has_gaps
+from .checks import explain_non_finite, has_gaps
 from .density import log_joint
 from .layout import Layout
 from .plan import Plan, make_plan
@@ -51,18 +51,25 @@ class Target:
     """
 
     def __init__(
-        self, program: Program, layout: Layout, x: Tensor, plan: Plan | None = None
+        self, program: Program, layout: Layout, x: Tensor, like: "Target | None" = None
     ) -> None:
-        """`x` is any point at which the model runs. `plan` may come from data of the same shape."""
-        self.program = program
+        """`x` is any point at which the model runs. `like` has data of the same shape, if given."""
+        # Simulator calls have the shapes that they have on all rows.
+        self.program = program.on_all_rows() if layout.calls and layout.minibatches else program
         self.layout = layout
         self.solver: Solver = run_simulator
         self.is_metered = False
         """Whether each evaluation counts as a run, as in a black box with no `Simulator`."""
+        self.difference_steps: Tensor | None = None
+        """If set, gradients come from differences with these steps, and not from autograd."""
         self.seed = 0
         """Fixes the minibatch, so that all points and all calls see the same one."""
-        self.last_run: dict[str, Any] = {"params": {}}
-        self.plan = plan or make_plan(self._at_point, layout.rehearsal(x), self.last_run)
+        self.indices: dict[str, Tensor] = {}
+        """Minibatches that a guide has drawn, by plate."""
+        self.last_run: dict[str, Any] = dict(like.last_run) if like else {}
+        self.plan: Plan = (
+            like.plan if like else make_plan(self._at_point, layout.rehearsal(x), self.last_run)
+        )
 
     @property
     def params(self) -> dict[str, Tensor]:
@@ -98,6 +105,10 @@ class Target:
         twin.program, twin.last_run = self.program.before_simulators(), dict(self.last_run)
         return twin
 
+    def explain(self, x: Tensor, where: str) -> NoReturn:
+        """Raise the reason why the density is not finite at a point."""
+        explain_non_finite(self.program, self.layout, self.solved(x[None])[0], where)
+
     def has_gaps(self) -> bool:
         return any(map(has_gaps, self.program.inputs()))
 
@@ -109,6 +120,8 @@ class Target:
 
     def evaluate(self, x: Tensor, weights: Tensor | None = None) -> Evaluation:
         """The log joint and its gradient at each row. Given weights, also by the model's params."""
+        if self.difference_steps is not None:
+            return self._by_differences(x, weights, self.difference_steps)
         x = self._paid_for(x)
 
         def on(rows: slice) -> Evaluation:
@@ -152,7 +165,7 @@ class Target:
             return self.plan.batcher.map(fn, x)
 
     def _at_point(self, point: Tensor) -> Tensor:
-        run = Replay(self.layout, point).run(self.program)
+        run = Replay(self.layout, point, indices=self.indices).run(self.program)
         self.last_run.update(
             params={name: leaf for name, leaf in run.params.items() if leaf.requires_grad},
             simulators=run.simulators,
@@ -162,6 +175,18 @@ class Target:
 
     def _inputs_at(self, index: int, point: Tensor) -> Tensor:
         return Replay(self.layout, point).inputs_of_call(self.program, index)
+
+    def _by_differences(self, x: Tensor, weights: Tensor | None, steps: Tensor) -> Evaluation:
+        offsets = torch.cat([steps.new_zeros(1, len(steps)), steps.diag(), -steps.diag()])
+        values = self.log_joint((x[:, None] + offsets).flatten(0, 1)).view(len(x), -1)
+        centre, ahead, behind = values.split([1, len(steps), len(steps)], 1)
+        valid = values.isfinite().all(1, keepdim=True)
+        gradients = torch.where(valid, (ahead - behind) / (2 * steps), 0.0)
+        param_gradient = x.new_zeros(0)
+        if weights is not None and self.params:
+            with torch.enable_grad():
+                param_gradient = self._with_gradients(x, weights).param_gradient
+        return Evaluation(centre.where(valid, -torch.inf)[:, 0], gradients, param_gradient)
 
     def _values_only(self, x: Tensor) -> Evaluation:
         values = self.traced(x).nan_to_num(-torch.inf, -torch.inf, -torch.inf)

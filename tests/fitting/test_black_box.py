@@ -252,3 +252,70 @@ def test_a_given_start_is_not_screened_away():
         result = fit(model, guide=AutoFullCovariance(model, init_loc=[side / 2]))
         assert result.guide.median()["x"].item() == pytest.approx(side, abs=0.05)
     assert fit(model).guide.median()["x"].abs().item() == pytest.approx(4, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda solve, theta: solve(theta.detach()),
+        lambda solve, theta: solve([theta[0], theta[1]]),
+        lambda solve, theta: solve(theta.numpy()),
+        lambda solve, theta: solve(theta).detach(),
+    ],
+)
+def test_autograd_may_be_cut_around_a_simulator(call, truth):
+    solve = Simulator(numpy_decay)
+    assert kl(fit(decay_model(lambda theta: call(solve, theta))).guide, truth) < 0.02
+    assert solve.num_runs < 80
+
+
+def test_one_detached_latent_among_many_is_found():
+    def model():
+        pyro.sample("many", dist.Normal(0.0, 1.0).expand([300]).to_event(1))
+        pyro.sample(
+            "y", dist.Normal(pyro.sample("x", dist.Normal(0.0, 1.0)).detach(), 2.0), obs=Y[0]
+        )
+
+    for seed in range(3):
+        with pytest.raises(ModelError, match="missing or wrong"):
+            fit(model, guide=AutoFullCovariance(model), loss=PathwiseELBO(), seed=seed)
+
+
+def scalar_model(fn, y, noise=0.05):
+    solve = Simulator(fn)
+
+    def model():
+        mean = solve(pyro.sample("x", dist.Normal(0.0, 1.0)))
+        pyro.sample(
+            "y", dist.Normal(mean, noise() if callable(noise) else noise), obs=torch.tensor(y)
+        )
+
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:The fit converged")
+@pytest.mark.parametrize(
+    ("fn", "y", "expected"),
+    [
+        (lambda x: np.maximum(x - 2, 0), 0.7, 2.693),
+        (lambda x: 1e30 if x < -0.5 else x, 1.0, 0.998),
+        (lambda x: x if 1.5 < x < 3 else None, 2.0, 1.995),
+    ],
+    ids=["flat over most of the prior", "huge where it fails", "works in few places"],
+)
+def test_awkward_solvers(fn, y, expected):
+    q = fit(scalar_model(fn, y), max_runs=400).guide.gaussian()
+    assert (q.loc.item(), q.sd.item()) == pytest.approx((expected, 0.05), abs=0.01)
+
+
+def test_a_solver_that_tells_nothing_is_reported():
+    with pytest.warns(ConvergenceWarning, match="left at their prior"):
+        assert fit(scalar_model(lambda x: 0 * x, 1.0)).status is Status.UNINFORMED
+
+
+def test_a_noise_param_is_trained_beside_a_simulator():
+    def noise():
+        return pyro.param("noise", torch.tensor(1.0), constraint=dist.constraints.positive)
+
+    fit(scalar_model(lambda x: 0.1 * x, 3.0, noise))
+    assert pyro.param("noise").item() == pytest.approx((9 - 0.01) ** 0.5, rel=0.03)

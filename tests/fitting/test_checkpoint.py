@@ -3,6 +3,7 @@ import os
 import signal
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -30,9 +31,11 @@ def logged_fit(folder, log, kill_after=None):
     stored = {archive.read(file)[0].numpy().tobytes() for file in Path(folder).glob("runs/*.npz")}
     timer = threading.Timer(kill_after or 0, os.kill, (os.getpid(), signal.SIGKILL))
 
+    timers = [] if kill_after is None else [timer]
+
     def solver(theta):
-        if kill_after is not None and timer.ident is None:
-            timer.start()
+        if timers:
+            timers.pop().start()
         time.sleep(0.002)
         with open(log, "a") as file:
             print(theta.tobytes().hex(), theta.tobytes() in stored, file=file)
@@ -88,8 +91,8 @@ def test_a_differentiable_fit_resumes_from_its_state(tmp_path):
     assert kl(resumed.guide, as_normal(fit(decay_model(decay)).guide)) < 1e-3
 
 
-def other_solver(theta):
-    return 2 * numpy_decay(theta)
+def other_solver(theta, factor=2):
+    return factor * numpy_decay(theta)
 
 
 def other_data():
@@ -107,6 +110,7 @@ def other_sites():
     [
         (other_data, "the data, priors or likelihood differ"),
         (lambda: decay_model(Simulator(numpy_decay), 0.6), "the data, priors or likelihood differ"),
+        (lambda: decay_model(Simulator(partial(other_solver, factor=1.01))), "has changed"),
         (other_sites, "were .* and are now"),
         (lambda: decay_model(decay), "simulator sizes"),
         (lambda: decay_model(Simulator(other_solver)), "'other_solver' has changed.*version="),
@@ -118,6 +122,15 @@ def test_another_fits_checkpoint_is_refused_and_untouched(tmp_path, other, messa
     with pytest.raises(CheckpointError, match=message):
         fit(other(), checkpoint=tmp_path)
     assert contents(tmp_path) == before
+
+
+def test_an_edit_that_changes_no_output_costs_one_run(tmp_path):
+    fit(decay_model(Simulator(numpy_decay)), checkpoint=tmp_path)
+    edited = Simulator(partial(other_solver, factor=1))
+    fit(decay_model(edited), checkpoint=tmp_path)
+    assert edited.num_runs == 1
+    with pytest.raises(CheckpointError, match="has changed"):
+        fit(decay_model(Simulator(partial(other_solver, factor=3))), checkpoint=tmp_path)
 
 
 def test_a_version_vouches_for_an_edited_solver(tmp_path):

@@ -5,7 +5,13 @@ import pyro.distributions as dist
 import pytest
 import torch
 
-from pyro_laplace_vi import AutoFullCovariance, ConvergenceWarning, ModelError, Status
+from pyro_laplace_vi import (
+    AutoFullCovariance,
+    AutoMeanField,
+    ConvergenceWarning,
+    ModelError,
+    Status,
+)
 from tests.models import fit, flat, regression, regression_data
 
 
@@ -102,3 +108,8 @@ def test_an_improper_posterior(model):
 def test_a_guide_that_is_not_ours():
     with pytest.raises(TypeError, match="SVI loop"):
         fit(normal, guide=pyro.infer.autoguide.AutoNormal(normal))
+
+
+def test_an_improper_ridge_under_mean_field():
+    with pytest.warns(ConvergenceWarning, match="improper, as site 'v"):
+        fit(redundant, guide=AutoMeanField(redundant))

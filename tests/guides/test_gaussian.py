@@ -4,6 +4,7 @@ import torch
 from torch.testing import assert_close
 
 from pyro_laplace_vi import AutoFullCovariance, AutoMeanField, NaturalGradient, PathwiseELBO
+from pyro_laplace_vi.gaussian.estimate import Estimate
 from tests.guides.contract import GuideContract
 from tests.models import as_normal, kl, regression, regression_data, regression_posterior, train
 
@@ -57,8 +58,8 @@ def test_gradients_survive_the_trip_through_the_params(guide_class):
     guide = guide_class(regression, init_covariance=regression_posterior(*data).covariance_matrix)
     guide(*data)
     gradient = torch.randn(guide.gaussian().size)
-    (-guide.linearised(gradient)).backward()
-    assert_close(guide.natural_gradient(), gradient)
+    (-guide.linearised(Estimate(guide.gaussian(), 0.0, 0.0, gradient, None))).backward()
+    assert_close(guide.from_gradients().gradient, gradient)
 
 
 def test_params_saved_for_another_model_are_refused():

@@ -220,7 +220,7 @@ def test_an_outage_keeps_the_runs_and_blames_no_input():
     calls = iter(range(10**6))
 
     def fn(theta):
-        if 17 <= next(calls) < 17 + 48:
+        if 17 <= next(calls) < 17 + 49:
             raise OSError("disk full")
         return curve(theta)
 

@@ -1,0 +1,132 @@
+"""The training data, for guides that are computed from the model.
+
+`Predictive` calls a guide with other arguments, and `median` with none. Such a guide must keep to
+what it was trained on.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from pyro import poutine
+from pyro.poutine.block_messenger import BlockMessenger
+
+from ..errors import ModelError
+from ..gaussian.families import Gaussian
+from ..target.gradient_check import has_true_gradients
+from ..target.hessians import has_second_derivatives
+from ..target.layout import Layout
+from ..target.program import Model, Program
+from ..target.seeding import seeded
+from ..target.target import Target
+
+
+def is_training_call() -> bool:
+    return torch.is_grad_enabled() and poutine.get_mask() is not False
+
+
+def whole_program(guide: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+    """The guide's model with its likelihood in view, and other guides' latents at their medians."""
+    if guide.master is None:
+        return Program(_unblocked(guide.model), args, kwargs)
+    master = guide.master()
+    sites = master.prototype_trace.iter_stochastic_nodes()
+    others = {
+        name: site["value"].detach() for name, site in sites if name not in guide.layout.sites
+    }
+    with torch.no_grad(), poutine.block():
+        for part in master.children():
+            if part is not guide and getattr(part, "prototype_trace", None) is not None:
+                others |= part.median(*args, **kwargs)
+    return Program(poutine.condition(master.model, others), args, kwargs)
+
+
+def _unblocked(model: Model) -> Model:
+    wrapper = getattr(model, "func", None)
+    if (
+        isinstance(wrapper, partial)
+        and wrapper.args
+        and isinstance(wrapper.args[0], BlockMessenger)
+    ):
+        return _unblocked(wrapper.args[1])
+    return model
+
+
+class TrainingData:
+    """The latest training call, as a target."""
+
+    def __init__(self) -> None:
+        self.target: Target | None = None
+        self.is_new = False
+        """Whether the latest call's arguments differ from those of the call before it."""
+        self._whole: tuple[Target, Target | None] | None = None
+        self._signature: list[Any] = []
+
+    def see(self, program: Program, layout: Layout, x: torch.Tensor) -> Target | None:
+        """The target for a call, or None if the call lacks observations and so is a prediction."""
+        last, signature = self.target, program.signature()
+        if last is not None and not program.inputs() and last.program.inputs():
+            return None
+        alike = last is not None and [s[0] for s in signature] == [s[0] for s in self._signature]
+        try:
+            target = Target(program, layout, x, like=last if alike else None)
+        except ModelError:
+            if any(value is None for value in program.inputs()) or len(signature) < len(
+                self._signature
+            ):
+                return None
+            raise
+        self.is_new = last is not None and signature != self._signature
+        if self._whole is not None and not self.is_new and program.model is last.program.model:  # type: ignore[union-attr]
+            self._whole = target, self._whole[1]
+        self.target, self._signature = target, signature
+        return target
+
+    def use(self, target: Target) -> None:
+        """Take the target that one of our losses has made."""
+        if target is not self.target:
+            signature = target.program.signature()
+            self.is_new = target.plan.is_random and signature != self._signature
+            self.target, self._signature = target, signature
+
+    def whole(self, x: torch.Tensor) -> Target | None:
+        """The target on all rows, if the model can be run on them."""
+        target = self.target
+        if target is None or not target.plan.subsampled:
+            return target
+        if self._whole is None or self._whole[0] is not target:
+            try:
+                whole = Target(target.program.on_all_rows(), target.layout, x)
+            except (RuntimeError, ValueError, IndexError):
+                whole = None
+            self._whole = target, whole
+        return self._whole[1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TrainingData, ()  # A pickled guide holds no data.
+
+
+def refuse_simulators(layout: Layout, guide_name: str) -> None:
+    if layout.calls:
+        raise ModelError(
+            f"{guide_name} needs second derivatives, which a Simulator does not have. Use "
+            "AutoFullCovariance, or plain fit(model)."
+        )
+
+
+def is_twice_differentiable(target: Target, near: Gaussian) -> bool:
+    if not target.plan.accepts_gradients:
+        return False
+    with seeded(0):
+        try:
+            return has_true_gradients(target, near) and has_second_derivatives(target, near)
+        except RuntimeError:
+            return False
+
+
+def require_second_derivatives(target: Target, near: Gaussian, guide_name: str) -> None:
+    if not is_twice_differentiable(target, near):
+        raise ModelError(
+            f"{guide_name} needs the model's first and second derivatives, and autograd cannot give "
+            "them. Use AutoFullCovariance, or plain fit(model)."
+        )
