@@ -33,6 +33,8 @@ def moment_errors(estimate: Mapping[str, Moments], reference: Mapping[str, Momen
     """Score every coordinate of the reference's sites; other sites are ignored."""
     mean, sd = _flatten([estimate[site] for site in reference])
     true_mean, true_sd = _flatten(list(reference.values()))
+    # Some entries of a correlation factor are constants.
+    mean, sd, true_mean, true_sd = (x[true_sd > 1e-12] for x in (mean, sd, true_mean, true_sd))
     with np.errstate(divide="ignore"):
         return Errors(_worst((mean - true_mean) / true_sd), _worst(np.log(sd / true_sd)))
 

@@ -11,6 +11,7 @@ from .fitting.status import Status
 from .guides.gaussian import AutoFullCovariance, AutoMeanField
 from .guides.laplace import AutoLaplaceFamily
 from .gaussian.corrections import diagonal_dominance
+from .guides.nested import AutoNestedLaplace
 from .optim.optimizers import NaturalAdam, NaturalGradient, NaturalNewton, NaturalQuasiNewton
 from .simulators.simulator import Simulator
 
@@ -33,6 +34,7 @@ __all__ = [
     "Status",
     "Step",
     "fit",
+    "AutoNestedLaplace",
     "AutoLaplaceFamily",
     "diagonal_dominance",
 ]

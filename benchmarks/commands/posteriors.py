@@ -15,7 +15,7 @@ from benchmarks.plots import plot_time_and_errors
 from benchmarks.problems.posteriordb import POSTERIORS, load_problem, load_reference
 
 # These posteriors are strongly correlated, so NUTS is at its best with a dense mass matrix.
-DEFAULT_METHODS = [name for name in METHODS if name != "numpyro-nuts"]
+DEFAULT_METHODS = [name for name in METHODS if not name.endswith(("nuts", "long", "unrefined"))]
 
 
 def main(argv: list[str]) -> None:

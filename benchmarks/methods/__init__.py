@@ -25,13 +25,19 @@ class Method(NamedTuple):
     warms_up: bool = True  # whether a second fit in the same process can be faster
 
 
-OURS = "ours"
+OURS = "full-covariance"
+PLAIN_FIT = "fit"
 METHODS = {
-    OURS: Method("ours:in_float64", is_ours=True),
-    "ours-float32": Method("ours:in_float32", is_ours=True),
+    OURS: Method("ours:full", is_ours=True),
+    "full-covariance-float32": Method("ours:full_in_float32", is_ours=True),
+    "laplace-family": Method("ours:laplace", is_ours=True),
+    "laplace-family-float32": Method("ours:laplace_in_float32", is_ours=True),
+    "nested-unrefined": Method("ours:unrefined", is_ours=True),
+    PLAIN_FIT: Method("ours:plain", is_ours=True),
     "pyro-adam": Method("pyro_peers:adam", warms_up=False),
     "numpyro-nuts-dense": Method("numpyro_peers:dense_nuts"),
     "numpyro-nuts": Method("numpyro_peers:nuts"),
+    "numpyro-nuts-long": Method("numpyro_peers:long_nuts"),
     "numpyro-svi": Method("numpyro_peers:svi"),
     "blackjax-pathfinder": Method("blackjax_peers:pathfinder"),
 }

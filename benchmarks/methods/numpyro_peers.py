@@ -3,8 +3,10 @@
 from functools import partial
 
 import jax
+from numpyro.handlers import reparam
 from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoMultivariateNormal
+from numpyro.infer.reparam import LocScaleReparam
 from numpyro.optim import Adam
 
 from benchmarks.methods import LEARNING_RATE, Fit, Fitted
@@ -30,6 +32,21 @@ def nuts(problem: Problem, dense_mass: bool = False) -> Fit:
 
 
 dense_nuts = partial(nuts, dense_mass=True)
+
+
+def long_nuts(problem: Problem) -> Fit:
+    """A reference: 20,000 draws with small steps, on the model with its effects not centred."""
+    model, args = to_numpyro(problem)
+    model = reparam(model, dict.fromkeys(["alpha", "a", "b"], LocScaleReparam(0)))
+    kernel = NUTS(model, target_accept_prob=0.9)
+    mcmc = MCMC(kernel, num_warmup=1000, num_samples=20_000, progress_bar=False)
+
+    def fit(seed: int) -> Fitted:
+        mcmc.run(jax.random.key(seed), *args)
+        draws = {site: x for site, x in mcmc.get_samples().items() if "decentered" not in site}
+        return Fitted(lambda: draws)
+
+    return fit
 
 
 def svi(problem: Problem) -> Fit:

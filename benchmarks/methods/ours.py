@@ -1,6 +1,7 @@
 """pyro_laplace_vi at its defaults."""
 
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -11,21 +12,23 @@ from benchmarks.problems.in_pyro import to_pyro
 from benchmarks.scores import NUM_DRAWS
 
 
-def _prepare(problem: Problem, dtype: torch.dtype) -> Fit:
+def _prepare(problem: Problem, dtype: torch.dtype, guide: Any = None) -> Fit:
     torch.set_default_dtype(dtype)
     model, args = to_pyro(problem, dtype)
 
     def fit(seed: int) -> Fitted:
-        result = pyro_laplace_vi.fit(model, *args, seed=seed, progress=False)
-
-        def draw() -> dict[str, torch.Tensor]:
-            torch.manual_seed(seed)
-            return result.sample(NUM_DRAWS)
-
+        chosen = guide and guide(model)
+        result = pyro_laplace_vi.fit(model, *args, guide=chosen, seed=seed, progress=False)
+        # Thousands of draws of a hundred thousand locals would not fit in memory.
+        draw = partial(result.sample, min(NUM_DRAWS, 2**25 // result.guide.latent_dim))
         return Fitted(draw, result.converged, result.status.value)
 
     return fit
 
 
-in_float64 = partial(_prepare, dtype=torch.float64)
-in_float32 = partial(_prepare, dtype=torch.float32)
+plain = partial(_prepare, dtype=torch.float64)
+full = partial(plain, guide=pyro_laplace_vi.AutoFullCovariance)
+full_in_float32 = partial(full, dtype=torch.float32)
+laplace = partial(plain, guide=pyro_laplace_vi.AutoLaplaceFamily)
+laplace_in_float32 = partial(laplace, dtype=torch.float32)
+unrefined = partial(plain, guide=partial(pyro_laplace_vi.AutoNestedLaplace, refine=False))

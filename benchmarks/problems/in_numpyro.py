@@ -11,5 +11,6 @@ from benchmarks.problems import Problem, numpyro_models
 def to_numpyro(problem: Problem) -> tuple[Callable[..., None], tuple[jax.Array, ...]]:
     """Switch JAX to float64 and put the data on its device."""
     numpyro.enable_x64()
-    args = jax.block_until_ready(jax.device_put(problem.args))
+    args = tuple(arg if isinstance(arg, int) else jax.device_put(arg) for arg in problem.args)
+    jax.block_until_ready(args)
     return getattr(numpyro_models, problem.model), args

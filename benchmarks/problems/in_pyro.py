@@ -9,7 +9,7 @@ from benchmarks.problems import Problem, posteriordb, pyro_models
 from benchmarks.scores import Moments
 
 Model = Callable[..., None]
-Args = tuple[torch.Tensor, ...]
+Args = tuple[torch.Tensor | int, ...]
 
 
 def to_pyro(problem: Problem, dtype: torch.dtype) -> tuple[Model, Args]:
@@ -17,7 +17,8 @@ def to_pyro(problem: Problem, dtype: torch.dtype) -> tuple[Model, Args]:
 
     The priors follow torch's default dtype, so callers should set that to ``dtype`` too.
     """
-    args = tuple(torch.as_tensor(arg, dtype=dtype) for arg in problem.args)
+    tensors = (arg if isinstance(arg, int) else torch.as_tensor(arg) for arg in problem.args)
+    args = tuple(t if isinstance(t, int) or t.dtype == torch.long else t.to(dtype) for t in tensors)
     return getattr(pyro_models, problem.model), args
 
 

@@ -3,6 +3,7 @@
 import numpyro
 import numpyro.distributions as dist
 from jax import Array, lax
+from jax import numpy as jnp
 
 from benchmarks.problems import FLAT_SCALE, FLAT_SD
 
@@ -73,3 +74,52 @@ def _coefficients(name: str, sd: float, x: Array) -> Array:
 def _observe(likelihood: dist.Distribution, y: Array) -> None:
     with numpyro.plate("rows", len(y)):
         numpyro.sample("y", likelihood, obs=y)
+
+
+def centred_schools(sigma: Array, y: Array) -> None:
+    mu = numpyro.sample("mu", dist.Normal(0.0, 5.0))
+    tau = numpyro.sample("tau", dist.HalfCauchy(5.0))
+    _observe(dist.Normal(_effects("theta", mu, tau, len(y)), sigma), y)
+
+
+def radon(group: Array, x: Array, y: Array, groups: int) -> None:
+    sigma_y = numpyro.sample("sigma_y", dist.HalfNormal(1.0))
+    _observe(dist.Normal(_varying_intercept(group, x, groups, 10.0, 1.0), sigma_y), y)
+
+
+def grouped_counts(group: Array, x: Array, y: Array, groups: int) -> None:
+    _observe(dist.Poisson(jnp.exp(_varying_intercept(group, x, groups, 2.0, 1.0))), y)
+
+
+def grouped_binary(group: Array, x: Array, y: Array, groups: int) -> None:
+    _observe(dist.Bernoulli(logits=_varying_intercept(group, x, groups, 2.0, 2.0)), y)
+
+
+def varying_slopes(group: Array, x: Array, y: Array, groups: int) -> None:
+    mu = numpyro.sample("mu", dist.Normal(0.0, 5.0).expand([2]).to_event(1))
+    tau = numpyro.sample("tau", dist.HalfNormal(2.0).expand([2]).to_event(1))
+    factor = numpyro.sample("factor", dist.LKJCholesky(2, 2.0))
+    sigma = numpyro.sample("sigma", dist.HalfNormal(2.0))
+    with numpyro.plate("groups", groups):
+        prior = dist.MultivariateNormal(mu, scale_tril=tau[:, None] * factor)
+        effects = numpyro.sample("effects", prior)[group]
+    _observe(dist.Normal(effects[:, 0] + effects[:, 1] * x, sigma), y)
+
+
+def crossed(subject: Array, item: Array, y: Array, subjects: int, items: int) -> None:
+    mu = numpyro.sample("mu", dist.Normal(0.0, 2.0))
+    tau = numpyro.sample("tau", dist.HalfNormal(2.0).expand([2]).to_event(1))
+    logits = _effects("a", mu, tau[0], subjects)[subject] + _effects("b", 0.0, tau[1], items)[item]
+    _observe(dist.Bernoulli(logits=logits), y)
+
+
+def _varying_intercept(group: Array, x: Array, groups: int, sd: float, spread: float) -> Array:
+    mu = numpyro.sample("mu_alpha", dist.Normal(0.0, sd))
+    beta = numpyro.sample("beta", dist.Normal(0.0, sd))
+    sigma = numpyro.sample("sigma_alpha", dist.HalfNormal(spread))
+    return _effects("alpha", mu, sigma, groups)[group] + beta * x
+
+
+def _effects(name: str, mean: Array | float, sd: Array, groups: int) -> Array:
+    with numpyro.plate(f"{name}_groups", groups):
+        return numpyro.sample(name, dist.Normal(mean, sd))

@@ -82,3 +82,52 @@ def _coefficients(name: str, sd: float, x: Tensor) -> Tensor:
 def _observe(likelihood: dist.Distribution, y: Tensor) -> None:
     with pyro.plate("rows", len(y)):
         pyro.sample("y", likelihood, obs=y)
+
+
+def centred_schools(sigma: Tensor, y: Tensor) -> None:
+    mu = pyro.sample("mu", dist.Normal(0.0, 5.0))
+    tau = pyro.sample("tau", dist.HalfCauchy(5.0))
+    _observe(dist.Normal(_effects("theta", mu, tau, len(y)), sigma), y)
+
+
+def radon(group: Tensor, x: Tensor, y: Tensor, groups: int) -> None:
+    sigma_y = pyro.sample("sigma_y", dist.HalfNormal(1.0))
+    _observe(dist.Normal(_varying_intercept(group, x, groups, 10.0, 1.0), sigma_y), y)
+
+
+def grouped_counts(group: Tensor, x: Tensor, y: Tensor, groups: int) -> None:
+    _observe(dist.Poisson(_varying_intercept(group, x, groups, 2.0, 1.0).exp()), y)
+
+
+def grouped_binary(group: Tensor, x: Tensor, y: Tensor, groups: int) -> None:
+    _observe(dist.Bernoulli(logits=_varying_intercept(group, x, groups, 2.0, 2.0)), y)
+
+
+def varying_slopes(group: Tensor, x: Tensor, y: Tensor, groups: int) -> None:
+    mu = pyro.sample("mu", dist.Normal(0.0, 5.0).expand([2]).to_event(1))
+    tau = pyro.sample("tau", dist.HalfNormal(2.0).expand([2]).to_event(1))
+    factor = pyro.sample("factor", dist.LKJCholesky(2, 2.0))
+    sigma = pyro.sample("sigma", dist.HalfNormal(2.0))
+    with pyro.plate("groups", groups):
+        prior = dist.MultivariateNormal(mu, scale_tril=tau[:, None] * factor)
+        effects = pyro.sample("effects", prior)[group]
+    _observe(dist.Normal(effects[:, 0] + effects[:, 1] * x, sigma), y)
+
+
+def crossed(subject: Tensor, item: Tensor, y: Tensor, subjects: int, items: int) -> None:
+    mu = pyro.sample("mu", dist.Normal(0.0, 2.0))
+    tau = pyro.sample("tau", dist.HalfNormal(2.0).expand([2]).to_event(1))
+    logits = _effects("a", mu, tau[0], subjects)[subject] + _effects("b", 0.0, tau[1], items)[item]
+    _observe(dist.Bernoulli(logits=logits), y)
+
+
+def _varying_intercept(group: Tensor, x: Tensor, groups: int, sd: float, spread: float) -> Tensor:
+    mu = pyro.sample("mu_alpha", dist.Normal(0.0, sd))
+    beta = pyro.sample("beta", dist.Normal(0.0, sd))
+    sigma = pyro.sample("sigma_alpha", dist.HalfNormal(spread))
+    return _effects("alpha", mu, sigma, groups)[group] + beta * x
+
+
+def _effects(name: str, mean: Tensor | float, sd: Tensor, groups: int) -> Tensor:
+    with pyro.plate(f"{name}_groups", groups):
+        return pyro.sample(name, dist.Normal(mean, sd))

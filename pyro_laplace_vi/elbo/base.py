@@ -83,12 +83,15 @@ class BatchedELBO(Trace_ELBO):
         if not isinstance(guide, BaseGuide):
             return super().loss(model, guide, *args, **kwargs)
         objective = self.bind(Program(model, args, kwargs), guide)
+        if objective.target.plan.subsampled:
+            guide.refresh()
         return -self.estimate(guide.gaussian(), objective.target, learn=False).elbo
 
     def differentiable_loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
         if not isinstance(guide, BaseGuide):
             return super().differentiable_loss(model, guide, *args, **kwargs)
         objective = self.bind(Program(model, args, kwargs), guide)
+        guide.refresh()
         estimate = objective.begin_step()
         guide.core.objective = objective
         _announce(objective.target.params)

@@ -76,6 +76,8 @@ class Checkpoint(Ledger):
         withheld, self.withheld = self.withheld or [], None
         for name, run in withheld:
             self._write_run(name, run)
+        if self.saved is not None and self.saved["values"].keys() != history.values.keys():
+            self.saved = None  # It is another guide's. The runs are as good as ever.
         if self.saved is not None and not route.target.layout.calls:
             self.skip_to_saved(route, history)  # With no runs to read, a replay would save nothing.
 

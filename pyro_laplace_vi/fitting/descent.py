@@ -44,7 +44,7 @@ def descend(
         status, culprit = rule.check(info), rule.culprit
         suspect = status in (Status.STALLED, Status.NOISY) or step % RUNAWAY_INTERVAL == 0
         if suspect and status is not Status.CONVERGED and not target.layout.calls:
-            leading = runaway(target, origin, guide.gaussian())
+            leading = runaway(objective.target, origin, guide.gaussian())
             status, culprit = (status, culprit) if leading is None else (Status.IMPROPER, leading)
         latest = objective.latest or info.estimate
         yield Report(

@@ -10,19 +10,20 @@ import numpy as np
 import pyro
 import torch
 from pyro.optim import PyroOptim
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
+from ..elbo.score import ScoreELBO
 from ..errors import ConvergenceWarning, require_positive
 from ..guides.base import BaseGuide
-from ..guides.gaussian import AutoFullCovariance
+from ..guides.gaussian import MAX_DENSE_DIM
 from ..simulators.ledger import Ledger, OutOfRuns
 from ..target.program import Model, Program
 from ..target.seeding import new_seed, seeded
 from .checkpoint import Checkpoint, Diverged
 from .history import History, Step
-from .preparation import prepare
+from .preparation import prepare, threads_for
 from .result import Result
-from .routes import Route
+from .routes import Route, Unsound
 from .status import EXPLANATIONS, Status
 from .stopping import Improper
 
@@ -45,7 +46,8 @@ def fit(
 ) -> Result:
     """Fit `model(*args, **model_kwargs)` and return its approximate posterior.
 
-    :param guide: One of this package's guides. One that has been trained carries on from there.
+    :param guide: One of this package's guides. One that has been trained carries on from there. By
+        default `AutoNestedLaplace` if the model has groups, and else `AutoFullCovariance`.
     :param loss: By default, chosen by whether the model has gradients and simulators.
     :param optim: By default, the one that suits the loss.
     :param seed: Makes the fit repeatable. By default it is drawn from torch's global generator,
@@ -66,23 +68,34 @@ def fit(
     # `SVI` finds params through the store, which module-local params would bypass.
     global_params = pyro.settings.context(module_local_params=False)
     with seeded(seed), torch.enable_grad(), global_params, ledger.open():
-        guide = AutoFullCovariance(model) if guide is None else guide
-        explore = guide.prototype_trace is None and not guide.has_given_start
-        target = prepare(Program(model, args, model_kwargs or {}), guide)
-        route, history = Route(guide, target, loss, optim, explore), History(guide, ledger)
-        sampling_seed = new_seed()
-        if isinstance(ledger, Checkpoint):
-            ledger.resume(route, history)
-        with tqdm(desc="fit", unit=" steps", disable=not progress, leave=False) as bar:
-            status, culprit = _follow(route, history, max_steps, callback, bar)
-    message = EXPLANATIONS[status].format(site=guide.layout.site_of(culprit)) + ledger.failures()
+        explore = guide is None or (guide.prototype_trace is None and not guide.has_given_start)
+        sampling_seed, program = new_seed(), Program(model, args, model_kwargs or {})
+        # Second derivatives are of no use to a loss that takes none.
+        for may_nest in (not isinstance(loss, ScoreELBO), False):
+            chosen, target, reason = prepare(program, guide, may_nest=may_nest)
+            route, history = Route(chosen, target, loss, optim, explore), History(chosen, ledger)
+            if isinstance(ledger, Checkpoint):
+                ledger.resume(route, history)
+            try:
+                bar = tqdm(desc="fit", unit=" steps", disable=not progress, leave=False)
+                with bar, threads_for(target):
+                    status, culprit = _follow(route, history, max_steps, callback, bar)
+                break
+            except Unsound:
+                if guide is not None or target.layout.dim > MAX_DENSE_DIM:
+                    raise
+        if status is not Status.INTERRUPTED:
+            with threads_for(target):
+                chosen.finish()
+    guide, reason = chosen, f"{reason} {route.reason}"
+    message = (
+        EXPLANATIONS[status].format(site=guide.core.layout.site_of(culprit)) + ledger.failures()
+    )
     if status not in (Status.CONVERGED, Status.STOPPED):
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     elif ledger.num_failures:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return Result(
-        guide, status, message, route.reason, history.steps, ledger, target, sampling_seed
-    )
+    return Result(guide, status, message, reason, history.steps, ledger, target, sampling_seed)
 
 
 def _follow(

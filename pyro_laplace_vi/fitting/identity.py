@@ -21,7 +21,7 @@ def describe(target: Target, guide: BaseGuide) -> dict[str, Any]:
         x = centre + 0.01 * torch.randn(PROBES, len(centre)).to(centre) * centre.abs().clamp(max=1)
     examples = [call.example for call in target.layout.calls]
     return {
-        "shapes": _shapes(target, guide),
+        "shapes": _shapes(target),
         "params": {name: leaf.detach().clone() for name, leaf in target.params.items()},
         "points": x,
         "examples": examples,
@@ -31,7 +31,7 @@ def describe(target: Target, guide: BaseGuide) -> dict[str, Any]:
 
 def matches(description: dict[str, Any], target: Target, guide: BaseGuide) -> str | None:
     """None if the description is of this model, or else how it differs."""
-    for part, shapes in _shapes(target, guide).items():
+    for part, shapes in _shapes(target).items():
         if description["shapes"][part] != shapes:
             return f"its {part} were {description['shapes'][part]}, and are now {shapes}"
     now = {name: leaf.detach().clone() for name, leaf in target.params.items()}
@@ -47,13 +47,9 @@ def matches(description: dict[str, Any], target: Target, guide: BaseGuide) -> st
     return None
 
 
-def _shapes(target: Target, guide: BaseGuide) -> dict[str, Any]:
+def _shapes(target: Target) -> dict[str, Any]:
     layout = target.layout
     return {
-        "guide class and params": [
-            type(guide).__name__,
-            *(list(p.shape) for p in guide.leaves().values()),
-        ],
         "sites": [[name, list(site.shape)] for name, site in layout.sites.items()],
         "params": [[name, list(leaf.shape)] for name, leaf in target.params.items()],
         "simulator sizes": [[call.inputs.size, call.outputs.size] for call in layout.calls],

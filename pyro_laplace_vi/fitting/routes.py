@@ -10,6 +10,7 @@ from ..elbo.score import ScoreELBO
 from ..errors import ModelError
 from ..gaussian.families import FullGaussian, Gaussian
 from ..guides.base import BaseGuide
+from ..guides.nested import AutoNestedLaplace
 from ..optim.optimizers import NaturalGradient, NaturalNewton, NaturalQuasiNewton
 from ..simulators.simulator import no_gradients
 from ..target.gradient_check import has_true_gradients
@@ -17,12 +18,18 @@ from ..target.target import Target
 from .descent import Report, descend
 from .search import Search
 from .start import find_start, prior_gaussian
+from .status import Status
 from .stopping import FixedDraws, FreshDraws, StoppingRule
 
 # The draws that test the answer also refine it, so a cheap model gets this many numbers' worth.
 TEST_WORK = 2**20
 # A mean-field guide of up to this dimension gets enough draws to see its whole Hessian.
 MAX_SEEN_DIM = 500
+MIN_SKEWED_SPREAD = 0.05
+
+
+class Unsound(ModelError):
+    """What made the nested guide look right at the start does not hold near the posterior."""
 
 
 @dataclass
@@ -43,6 +50,8 @@ class Route:
         origin = self.guide.gaussian()
         if self.target.layout.calls:
             return self._with_simulators(origin)
+        if isinstance(self.guide, AutoNestedLaplace):
+            return self._nested(self.guide, origin)
         if isinstance(self.loss, ScoreELBO):
             self.reason = "Score-function VI, as asked."
         elif (start := self._start_by_gradients(origin)) is not None:
@@ -60,6 +69,33 @@ class Route:
         self.target.is_metered = True
         self.guide.move_to(find_start(self.target, origin, explore=self.explore, gradients=False))
         return self._descend(self.loss or ScoreELBO(max(32, 4 * origin.dim)), origin)
+
+    def _nested(self, guide: AutoNestedLaplace, origin: Gaussian) -> Iterator[Report]:
+        self.reason = "Pathwise VI on the globals, with the locals integrated out."
+        guide.move_to(origin)
+        guide.move_to(
+            start := find_start(guide.marginal(self.target), origin, explore=self.explore)
+        )
+        if not guide.is_sound():
+            raise Unsound(
+                f"Near the posterior, the locals {guide.local_sites} are not independent, not twice "
+                "differentiable, or not held in place by a proper prior. Give them one, or use "
+                "AutoFullCovariance."
+            )
+        loss = self._pathwise_loss(start)
+        for report in self._descend(loss, origin):
+            # The spread of the log ratios shows how far from Gaussian the globals are.
+            spread = report.elbo_se * (report.num_particles / 2) ** 0.5
+            if (
+                report.status is Status.CONVERGED
+                and self.loss is None
+                and guide.start_skew()
+                and spread > MIN_SKEWED_SPREAD
+            ):
+                yield report._replace(status=None)
+                break
+            yield report
+        yield from self._descend(self._pathwise_loss(start), origin)
 
     def _with_simulators(self, origin: Gaussian) -> Iterator[Report]:
         if self.loss is None and self.optim is None:
@@ -99,16 +135,21 @@ class Route:
     def _first_particles(self, q: Gaussian) -> int:
         """Enough draws to see every direction, or more if they cost next to nothing."""
         needed = 2 * (q.dim + 6) if isinstance(q, FullGaussian) or q.dim <= MAX_SEEN_DIM else 0
-        return max(needed, 32, self.target.plan.affordable(self.target.plan.overhead, 1024))
+        plan = self.guide.marginal(self.target).plan
+        return max(needed, 32, plan.affordable(plan.overhead, 1024))
 
     def _descend(self, loss: Any, origin: Gaussian) -> Iterator[Report]:
-        start, plan = self.guide.gaussian(), self.target.plan
+        start, plan = self.guide.gaussian(), self.guide.marginal(self.target).plan
         judge = (
             loss if isinstance(loss, BatchedELBO) else PathwiseELBO(self._first_particles(start))
         )
         rule: StoppingRule = FreshDraws(judge, start)
         optim: Any = NaturalNewton() if judge is loss else NaturalGradient()
         if isinstance(judge, PathwiseELBO) and not judge.resample:
-            rule = FixedDraws(judge, start, plan.affordable(TEST_WORK + plan.overhead, 2**14))
+            rule = FixedDraws(
+                judge,
+                start,
+                plan.affordable(TEST_WORK + plan.overhead, 2 ** min(8 + start.dim, 14)),
+            )
             optim = NaturalQuasiNewton()
         return descend(self.guide, self.target, loss, self.optim or optim, rule, origin)

@@ -83,6 +83,16 @@ class BaseGuide(AutoContinuous):
     def train_on(self, target: Target) -> None:
         """Take note of the data that `fit` is about to use."""
 
+    def refresh(self) -> None:
+        """Bring up to date, during training, whatever follows from the params."""
+
+    def finish(self) -> None:
+        """The same, to full accuracy, at the end of a fit."""
+
+    def live(self, target: Any) -> Gaussian:
+        """The Gaussian with its graph. With a target, this is a training step on it."""
+        raise NotImplementedError
+
     def current(self, target: Any) -> Gaussian:
         """The Gaussian at which to estimate the ELBO on this target."""
         return self.gaussian()
@@ -114,8 +124,12 @@ class BaseGuide(AutoContinuous):
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         program = Program(self.model, args, kwargs)
-        self.layout, start = inspect(program, self.init_loc_fn, self._loaded_dim())
-        self.latent_dim = self.layout.dim
+        self.build(program, *inspect(program, self.init_loc_fn, self._loaded_dim()))
+
+    @pyro_method
+    def build(self, program: Program, layout: Layout, start: Tensor) -> None:
+        """Create the params, for a model that has been inspected."""
+        self.layout, self.latent_dim = layout, layout.dim
         frames = [frame for site in self.layout.sites.values() for frame in site.frames]
         self._prototype_frames = {frame.name: frame for frame in frames}
         if self.layout.moving:
@@ -199,8 +213,11 @@ class BaseGuide(AutoContinuous):
         return own | {f"model.{name}": entry.leaf for name, entry in self.model_params.items()}
 
     def centre(self) -> Tensor:
-        """The flat unconstrained point at the centre of the guide."""
+        """A flat unconstrained point at or near the centre of the guide."""
         return self.gaussian().loc
+
+    def median_point(self) -> Tensor:
+        return self.centre()
 
     def draw(self, z: Tensor) -> Tensor:
         """Standard normal rows to flat unconstrained draws."""
@@ -265,7 +282,7 @@ class BaseGuide(AutoContinuous):
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """The value of each latent at the centre of the guide."""
         self.set_up(*args, **kwargs)
-        centre = self.centre()[None]
+        centre = self.median_point()[None]
         return {n: value[0] for n, value in self._values(centre, list(self.layout.sites)).items()}
 
     @torch.no_grad()
@@ -281,7 +298,7 @@ class BaseGuide(AutoContinuous):
             found |= self._values(rows, [name for name in signs if signs[name] == sign])
         if mixing := [name for name in signs if not signs[name]]:
             with seeded(0):
-                z = standard_normal(QUANTILE_DRAWS, gaussian.loc.new_empty(self.latent_dim))
+                z = standard_normal(QUANTILE_DRAWS, self.centre())
             ranks = (levels * (QUANTILE_DRAWS - 1)).round().long()
             found |= {
                 n: v.sort(0).values[ranks] for n, v in self._values(self.draw(z), mixing).items()

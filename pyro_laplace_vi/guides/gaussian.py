@@ -130,7 +130,7 @@ class GaussianGuide(BaseGuide):
         )
 
     @pyro_method
-    def _announced(self) -> Gaussian:
+    def live(self, target: Any) -> Gaussian:
         self.announce_params()
         return self._differentiable()
 
@@ -157,13 +157,13 @@ class AutoFullCovariance(GaussianGuide):
         return scale[:, None] * leaves["unit_tril"].tril(-1) + scale.diag()
 
     def get_posterior(self, *args: Any, **kwargs: Any) -> dist.MultivariateNormal:
-        gaussian = self._announced()
+        gaussian = self.live(None)
         return dist.MultivariateNormal(
             gaussian.loc, scale_tril=gaussian.factor, validate_args=False
         )
 
     def get_transform(self, *args: Any, **kwargs: Any) -> dist.transforms.Transform:
-        gaussian = self._announced()
+        gaussian = self.live(None)
         return dist.transforms.LowerCholeskyAffine(gaussian.loc, gaussian.factor)
 
 
@@ -173,11 +173,11 @@ class AutoMeanField(GaussianGuide):
     family = DiagonalGaussian
 
     def get_posterior(self, *args: Any, **kwargs: Any) -> dist.Independent:
-        gaussian = self._announced()
+        gaussian = self.live(None)
         return dist.Normal(gaussian.loc, gaussian.factor).to_event(1)
 
     def get_transform(self, *args: Any, **kwargs: Any) -> dist.transforms.Transform:
-        gaussian = self._announced()
+        gaussian = self.live(None)
         return dist.transforms.AffineTransform(gaussian.loc, gaussian.factor, event_dim=1)
 
 

@@ -318,7 +318,7 @@ class AutoLaplaceFamily(BaseGuide):
         return Estimate(chart, 0.0, 0.0, self._in_chart(chart, loc, psi), torch.ones_like(loc))
 
     @pyro_method
-    def _posterior(self, target: Any) -> FullGaussian:
+    def live(self, target: Any) -> FullGaussian:
         self.announce_params()
         if target is None:
             return FullGaussian(self.leaves()["loc"], self.gaussian().factor)
@@ -335,7 +335,7 @@ class AutoLaplaceFamily(BaseGuide):
         if target is not None and target.plan.subsampled:
             local = any(f.size != f.full_size for f in self._prototype_frames.values())
             target = self.data.whole(self.centre()) if local else self._on_own_minibatch(target)
-        q = self._posterior(target)
+        q = self.live(target)
         posterior = dist.MultivariateNormal(q.loc, scale_tril=q.factor, validate_args=False)
         return pyro.sample(f"_{self._pyro_name}_latent", posterior, infer={"is_auxiliary": True})
 
@@ -351,11 +351,11 @@ class AutoLaplaceFamily(BaseGuide):
         return target
 
     def get_posterior(self, *args: Any, **kwargs: Any) -> dist.MultivariateNormal:
-        q = self._posterior(None)
+        q = self.live(None)
         return dist.MultivariateNormal(q.loc, scale_tril=q.factor, validate_args=False)
 
     def get_transform(self, *args: Any, **kwargs: Any) -> dist.transforms.Transform:
-        q = self._posterior(None)
+        q = self.live(None)
         return dist.transforms.LowerCholeskyAffine(q.loc, q.factor)
 
     @torch.no_grad()

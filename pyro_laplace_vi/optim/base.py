@@ -47,7 +47,7 @@ class NaturalOptimizer(PyroOptim):
 
     def __call__(self, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> None:
         plain = set(params)
-        for guide in {guide_of(leaf) for leaf in plain} - {None}:
+        for guide in {owner.core for owner in map(guide_of, plain) if owner is not None}:
             objective, guide.objective = guide.objective, None
             if objective is None:
                 objective = self._from_gradients(guide)

@@ -11,7 +11,6 @@ from torch import Tensor
 LENGTHS = (0.5, 1.0, 2.0, 4.0, 8.0)
 NUGGETS = (1e-9, 1e-6, 1e-4, 1e-2, 1.0)
 TREND_PRECISION = 1e-8
-# The hyperparameters are chosen for this many runs nearest to the guide, and less for the rest.
 NEAR_RUNS = 24
 
 
@@ -71,14 +70,18 @@ class Regression:
         return values.exp() if self.logged else values
 
 
-def regress(points: Tensor, outputs: Tensor, cheap: Tensor | None = None) -> Regression:
+def regress(
+    points: Tensor, outputs: Tensor, cheap: Tensor | None = None, near: int = NEAR_RUNS
+) -> Regression:
     """Fit outputs at points that the guide has whitened, choosing all else by leave-one-out error.
 
     :param cheap: Another model's outputs at the points. Only the discrepancy is then learned.
+    :param near: The hyperparameters are chosen for this many runs nearest to the guide, and less
+        for the rest.
     """
     distances = points.square().sum(-1)
-    near = distances.kthvalue(min(NEAR_RUNS, len(points))).values.clamp(min=1e-300)
-    relevance = (distances / near).clamp(min=1) ** -3
+    reach = distances.kthvalue(min(near, len(points))).values.clamp(min=1e-300)
+    relevance = (distances / reach).clamp(min=1) ** -3
     # All outputs share the hyperparameters, so a few hundred of them are enough to choose by.
     some = slice(None, None, math.ceil(outputs.shape[1] / 256))
     scales = _scales(outputs, cheap, some, relevance)

@@ -40,8 +40,8 @@ class Program:
             for value in self.inputs()
         ]
 
-    def has_same_inputs(self, other: "Program") -> bool:
-        return all(mine is theirs for mine, theirs in zip(self.inputs(), other.inputs()))
+    def is_same_data(self, other: "Program") -> bool:
+        return self.signature() == other.signature()
 
     def with_tensors(self) -> "Program":
         """The same program with NumPy and pandas arguments as tensors."""

@@ -1,0 +1,430 @@
+"""The guide for hierarchical models: globals first, then each block of locals given them."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any, Literal
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.infer.autoguide import init_to_median
+from pyro.nn.module import pyro_method
+from torch import Tensor
+
+from ..errors import ModelError, require_choice
+from ..gaussian.arrowhead import log_det, times
+from ..gaussian.families import LOG_2PI, DiagonalGaussian, Gaussian
+from ..gaussian.paths import divergence
+from ..gaussian.skew import Skew
+from ..nesting.conditional import Conditional, Locals, Recipe
+from ..nesting.marginal import Marginal
+from ..nesting.structure import Blocks, are_independent, find_blocks
+from ..nesting.table import Table, no_rows, tabulate
+from ..target.inspection import InitFn
+from ..target.layout import Site
+from ..target.program import Model, Program
+from ..target.seeding import seeded
+from ..target.supports import bijection
+from ..target.target import Target
+from .base import BaseGuide
+from .gaussian import AutoFullCovariance, check_dense
+from .laplace import AutoLaplaceFamily
+from .training import (
+    TrainingData,
+    is_training_call,
+    is_twice_differentiable,
+    refuse_simulators,
+    require_second_derivatives,
+    whole_program,
+)
+
+Covariance = Literal["free", "schur"]
+ModeFn = Callable[..., dict[str, Tensor]]
+
+# The table is renewed when the globals have moved this many nats: in training, and for use.
+TRAINING_DRIFT = 2.0
+FINAL_DRIFT = 0.01
+# While the model's own params are being trained, it is also renewed after this many steps.
+PARAM_INTERVAL = 25
+# Draws come from exact solves, if the data are at hand, when the table's error is above this.
+MAX_TABLE_ERROR = 0.15
+INIT_PSI = 0.1
+MAX_SKEW_DIM = 64
+
+
+class AutoNestedLaplace(BaseGuide):
+    """A Gaussian on the globals and, at each value of them, one on each block of locals.
+
+    The locals follow the globals, so a funnel needs no reparameterisation, and the cost is linear
+    in the number of groups. A model with no locals gets a Gaussian on everything.
+
+    :param locals: The names of the local sites. By default they are found from the model.
+    :param refine: Move each block from its Laplace approximation to its best Gaussian. If false, it
+        stays at the conditional mode, with its information corrected by psi.
+    :param conditional_mode: Replaces Newton's method. It is called with a dict of the globals'
+        values and then the model's arguments, and returns a dict of the locals' values at their
+        mode in unconstrained space.
+    :param nuisance: Local sites to hold at their mode, with no noise. It turns `refine` off.
+    :param global_covariance: "free" trains it. "schur" takes it from the Schur complement of the
+        information, corrected by psi as in `AutoLaplaceFamily`.
+    """
+
+    _sized_param = "start"
+
+    def __init__(
+        self,
+        model: Model,
+        init_loc_fn: InitFn = init_to_median,
+        *,
+        locals: Collection[str] | None = None,
+        refine: bool = True,
+        conditional_mode: ModeFn | None = None,
+        nuisance: Collection[str] = (),
+        global_covariance: Covariance = "free",
+        create_plates: Callable[..., Any] | None = None,
+    ) -> None:
+        require_choice(global_covariance=(global_covariance, Covariance))
+        super().__init__(model, init_loc_fn, create_plates=create_plates)
+        self.nuisance = _names(nuisance)
+        self.named_locals = None if locals is None else _names(locals) | self.nuisance
+        self.refine, self.conditional_mode = refine and not nuisance, conditional_mode
+        self.uses_schur = global_covariance == "schur"
+        self.outer = (AutoLaplaceFamily if self.uses_schur else AutoFullCovariance)(
+            model, init_loc_fn
+        )
+        self.data = TrainingData()
+        self.found: tuple[Target, Blocks] | None = None
+        """A split that `fit` has already found and checked."""
+        self._conditional: Conditional | None = None
+        self._table: Table | None = None
+        self._tabulated_for: tuple[Gaussian, float] | None = None
+        self._table_age = 0
+        self._trains_skew = False
+
+    @property
+    def core(self) -> BaseGuide:
+        return self.outer
+
+    @property
+    def local_sites(self) -> list[str]:
+        return list(dict.fromkeys(self.blocks.site_names(self.layout)))
+
+    def _create_params(self, start: Tensor, program: Program) -> None:
+        refuse_simulators(self.layout, type(self).__name__)
+        self._add_memory("start", start)
+        if self._is_loaded("blocks"):
+            index = pyro.get_param_store()[self._pyro_get_fullname("blocks")]
+            self.blocks, whole = Blocks(index, len(start)), None
+        else:
+            whole, self.blocks = self.found or self._find(start, program)
+        self._add_memory("blocks", self.blocks.index)
+        self._add_memory("table", no_rows(len(self.blocks.globals), self.blocks.index.shape, start))
+        self._add_param(
+            "psi", start.new_full(self.blocks.index.shape[1:], INIT_PSI), dist.constraints.positive
+        )
+        centre = start[self.blocks.globals]
+        self._add_param("skew", torch.zeros_like(centre))
+        self._add_memory("skew_frame", torch.stack([centre, torch.ones_like(centre)]))
+        sites = {n: site for n, site in self.layout.sites.items() if n not in self.local_sites}
+        outer: Any = self.outer
+        outer.layout, outer.latent_dim = replace(self.layout, sites=sites), len(self.blocks.globals)
+        outer.prototype_trace, self.found = pyro.poutine.Trace(), None
+        check_dense(outer)
+        if not self.uses_schur:
+            outer._create_params(start[self.blocks.globals], program)
+            return
+        if self.local_sites:
+            outer.information_of = _schur_information
+        outer.start_at(start[self.blocks.globals], whole and self._marginal_of(whole, None))
+
+    def _find(self, start: Tensor, program: Program) -> tuple[Target, Blocks]:
+        self.data.see(whole_program(self, program.args, program.kwargs), self.layout, start)
+        whole = self._whole()
+        near = DiagonalGaussian(start, torch.full_like(start, 0.01))
+        require_second_derivatives(whole, near, type(self).__name__)
+        blocks = find_blocks(whole, start, self.named_locals)
+        if not self.nuisance <= set(blocks.site_names(self.layout) if blocks else ()):
+            blocks = find_blocks(whole, start, self.nuisance)
+        if blocks is not None and not len(blocks.globals) and self.named_locals:
+            raise ModelError("Every site was named as local. Leave at least one of them global.")
+        if blocks is None or not len(blocks.globals):
+            blocks = Blocks(torch.zeros(0, 1, dtype=torch.long, device=start.device), len(start))
+        return whole, blocks
+
+    def _whole(self) -> Target:
+        if (
+            whole := self.data.whole(
+                self.recall("start") if "table" in self.memory else self.memory["start"].leaf
+            )
+        ) is None:
+            raise ModelError(
+                f"{type(self).__name__} solves for the locals on all rows. Pass the model all the "
+                "data, and subsample with a plate's subsample_size."
+            )
+        return whole
+
+    def _conditional_on(self, whole: Target) -> Conditional:
+        known = self._conditional
+        if known is None or not known.target.program.is_same_data(whole.program):
+            names = self.blocks.site_names(self.layout)
+            noisy = torch.tensor(
+                [name not in self.nuisance for name in names], device=self.blocks.index.device
+            )
+            mode = self._users_mode if self.conditional_mode else None
+            recipe = Recipe(self.refine, noisy, self._psi, mode)
+            known = self._conditional = Conditional(
+                whole, self.blocks, recipe, self.recall("start")
+            )
+            self._tabulated_for = None
+        known.target = whole
+        return known
+
+    def _psi(self) -> Tensor:
+        return self.leaves()["psi"].exp()
+
+    def _skew(self) -> Skew:
+        return Skew(*self.recall("skew_frame"), self.leaves()["skew"].tanh())
+
+    def _fixed_skew(self) -> Skew:
+        return Skew(*(part.detach() for part in self._skew()))
+
+    def start_skew(self) -> bool:
+        """Train the globals' skew from now on, about where they are. False if that cannot be."""
+        if self.uses_schur or not self.local_sites or len(self.blocks.globals) > MAX_SKEW_DIM:
+            return False
+        if not self.leaves()["skew"].any():
+            self.remember(skew_frame=torch.stack([self.gaussian().loc, self.gaussian().sd]))
+        self._trains_skew = True
+        return True
+
+    def _users_mode(self, target: Target, globals_: Tensor) -> Tensor:
+        def values(point: Tensor, sites: Any) -> dict[str, Tensor]:
+            return {
+                n: bijection(sites[n].support)(u) for n, u in self.outer.layout.split(point).items()
+            }
+
+        def at_point(point: Tensor) -> Tensor:
+            sites, program = self.layout.sites, target.program
+            modes = self.conditional_mode(values(point, sites), *program.args, **program.kwargs)  # type: ignore[misc]
+            parts = [
+                site.flatten(bijection(site.support).inv(modes[name]))
+                if name in modes
+                else point.new_zeros(site.size)
+                for name, site in sites.items()
+            ]
+            if modes.keys() != set(self.local_sites):
+                raise ModelError(
+                    f"conditional_mode must return exactly the locals, {self.local_sites}."
+                )
+            return torch.cat(parts)[self.blocks.index]
+
+        return target.plan.batcher.map(at_point, globals_)
+
+    def _marginal_of(self, target: Target, table: Any) -> Target:
+        if not self.local_sites:
+            return target
+        trained = {"psi": not self.refine and not table, "skew": self._trains_skew}
+        extra = {
+            self._pyro_get_fullname(n): leaf for n, leaf in self.leaves().items() if trained[n]
+        }
+        conditional = self._conditional_on(self._whole() if table else target)
+        return Marginal(target, self.outer.layout, conditional, table, self._skew, extra)
+
+    @pyro_method
+    def marginal(self, target: Target) -> Target:
+        self.data.use(target)
+        if target.plan.subsampled and not self.uses_schur:
+            return self._marginal_of(target, self._locals)
+        return self._marginal_of(self._whole(), None)
+
+    def train_on(self, target: Target) -> None:
+        self.data.use(target)
+        self.outer.model_params = self.model_params
+        self.outer.train_on(self.marginal(target))
+
+    def is_sound(self) -> bool:
+        """Check again, where the posterior is, what was assumed at the start."""
+        if not self.local_sites:
+            return is_twice_differentiable(self._whole(), self.gaussian())
+        conditional, q = self._conditional_on(self._whole()), self.gaussian()
+        conditional.examine(q.loc)
+        with torch.no_grad():
+            found = conditional.at(q.loc[None])
+        x = self.blocks.join(q.loc, found.loc[0])
+        sds = self.blocks.join(q.factor.diagonal(), found.factor[0].diagonal(dim1=-2, dim2=-1))
+        if conditional.unsettled is not None or not (x + sds).isfinite().all():
+            return False
+        near = DiagonalGaussian(x, sds / 2)
+        return are_independent(conditional.target, x, self.blocks) and is_twice_differentiable(
+            conditional.target, near
+        )
+
+    def refresh(self) -> None:
+        self._table_age += 1
+        overdue = self._table_age > PARAM_INTERVAL and bool(
+            self.data.target and self.data.target.params
+        )
+        if overdue:
+            self._tabulated_for = None
+        self._tabulate(TRAINING_DRIFT)
+
+    def finish(self) -> None:
+        self._tabulated_for, self._trains_skew = None, False
+        self._tabulate(FINAL_DRIFT)
+
+    def _tabulate(self, drift: float) -> None:
+        """Renew the table if the data are at hand and the globals have moved further than `drift`."""
+        if self.data.target is None or not self.local_sites:
+            return
+        conditional, q, final = (
+            self._conditional_on(self._whole()),
+            self.gaussian(),
+            drift == FINAL_DRIFT,
+        )
+        known = self._tabulated_for
+        if known and divergence(q, known[0]) < drift and not (final and known[1] < 0):
+            return
+        with seeded(0):
+            table, error = tabulate(conditional, q, self._fixed_skew(), checked=final)
+        if table is None:
+            self._marginal_of(self._whole(), None).explain(q.loc, "near the guide's mean")
+        self._table, self._table_age = table, 0
+        self._tabulated_for = q, error if final else -1.0
+        self.remember(table=table.rows, start=self.blocks.join(q.loc, table(q.loc[None]).loc[0]))
+
+    def _locals(self, globals_: Tensor) -> Locals:
+        if not self.local_sites:
+            return Locals(
+                globals_.new_zeros(len(globals_), 0, 1), globals_.new_zeros(len(globals_), 0, 1, 1)
+            )
+        rows = self.recall("table")
+        if not len(rows):
+            raise ModelError(f"This {type(self).__name__} was saved before it had been trained.")
+        if self._table is None or self._table.rows.data_ptr() != rows.data_ptr():
+            self._table = Table(rows, self.blocks.index.shape)
+        return self._table(globals_)
+
+    def _place(
+        self, z: Tensor, q: Gaussian, locals_at: Callable[[Tensor], Locals]
+    ) -> tuple[Tensor, Tensor]:
+        """Standard normal rows to draws, and the log Jacobian of that."""
+        outer, noise = self.blocks.split(z)
+        globals_, log_bend = self._fixed_skew()(q.colour(outer))
+        found = locals_at(globals_)
+        noisy = z.new_tensor(
+            [n not in self.nuisance for n in self.blocks.site_names(self.layout)] or [1.0]
+        )
+        # The noise that nuisance sites do not use must not count in the density either.
+        unused = ((noise.square() + LOG_2PI) * (1 - noisy)).sum((-2, -1)) / 2
+        x = self.blocks.join(globals_, found.loc + times(found.factor, noise * noisy))
+        return x, q.log_det + log_bend + log_det(found.factor) - unused
+
+    @torch.no_grad()
+    def draw(self, z: Tensor) -> Tensor:
+        self._tabulate(FINAL_DRIFT)
+        if self._conditional and self._tabulated_for and self._tabulated_for[1] > MAX_TABLE_ERROR:
+            parts = z.split(self._conditional.target.plan.chunk)
+            return torch.cat(
+                [self._place(part, self.gaussian(), self._conditional.at)[0] for part in parts]
+            )
+        return self._place(z, self.gaussian(), self._locals)[0]
+
+    def centre(self) -> Tensor:
+        return self.recall("start").clone()
+
+    def median_point(self) -> Tensor:
+        return self.draw(torch.zeros_like(self.centre())[None])[0]
+
+    def gaussian(self) -> Gaussian:
+        """The Gaussian on the globals, before any skew."""
+        return self.outer.gaussian()
+
+    def move_to(self, gaussian: Gaussian) -> None:
+        self.outer.move_to(gaussian)
+        self.leaves()["skew"].detach().zero_()
+
+    def all_leaves(self) -> dict[str, Tensor]:
+        outer = {f"outer.{name}": leaf for name, leaf in self.outer.all_leaves().items()}
+        return super().all_leaves() | outer
+
+    @pyro_method
+    def announce_params(self) -> None:
+        super().announce_params()
+        self.outer.announce_params()
+
+    def _monotone_sign(self, site: Site) -> int:
+        return 0 if self.local_sites else super()._monotone_sign(site)
+
+    def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
+        seen = is_training_call() and self.data.see(
+            whole_program(self, args, kwargs), self.layout, self.centre()
+        )
+        marginal = None
+        if seen:
+            marginal = self._marginal_of(self._whole(), None) if self.uses_schur else None
+            if marginal is not None:
+                self.outer.data.use(marginal)
+            self.refresh()
+        else:
+            self._tabulate(FINAL_DRIFT)
+        posterior = dist.TransformedDistribution(self.get_base_dist(), self._transform(marginal))
+        return pyro.sample(f"_{self._pyro_name}_latent", posterior, infer={"is_auxiliary": True})
+
+    @pyro_method
+    def _transform(self, marginal: Target | None) -> "_Nesting":
+        self.announce_params()
+        return _Nesting(self, self.outer.live(marginal))
+
+    def get_transform(self, *args: Any, **kwargs: Any) -> "_Nesting":
+        self._tabulate(FINAL_DRIFT)
+        return self._transform(None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.prototype_trace is None:
+            return super().__getstate__()
+        self._tabulate(FINAL_DRIFT)
+        unsaved = dict.fromkeys(["_conditional", "_table", "_tabulated_for", "conditional_mode"])
+        return super().__getstate__() | unsaved
+
+
+class _Nesting(dist.transforms.Transform):
+    """From standard normal vectors to the guide's flat unconstrained draws."""
+
+    domain = codomain = dist.constraints.real_vector
+    bijective = True
+
+    def __init__(self, guide: AutoNestedLaplace, outer: Gaussian) -> None:
+        super().__init__(cache_size=1)
+        self.guide, self.outer = guide, outer
+        self._last: tuple[Tensor, Tensor] | None = None
+
+    def _call(self, z: Tensor) -> Tensor:
+        x, log_jacobian = self.guide._place(
+            z.reshape(-1, z.shape[-1]).double(), self.outer, self.guide._locals
+        )
+        self._last = z, log_jacobian.view(z.shape[:-1])
+        return x.view(z.shape)
+
+    def _inverse(self, x: Tensor) -> Tensor:
+        blocks = self.guide.blocks
+        globals_, locals_ = blocks.split(x.reshape(-1, x.shape[-1]))
+        found = self.guide._locals(globals_)
+        offsets = (locals_ - found.loc)[..., None]
+        noise = torch.linalg.solve_triangular(found.factor, offsets, upper=False)[..., 0]
+        return blocks.join(
+            self.outer.whiten(self.guide._fixed_skew().inverse(globals_)), noise
+        ).view(x.shape)
+
+    def log_abs_det_jacobian(self, z: Tensor, x: Tensor) -> Tensor:
+        if self._last is None or self._last[0] is not z:
+            self._call(z)
+        return self._last[1]  # type: ignore[index]
+
+
+def _schur_information(marginal: Marginal, globals_: Tensor, basis: Tensor) -> Tensor:
+    conditional = marginal.conditional
+    return conditional.information(globals_, basis).schur(conditional.recipe.psi())
+
+
+def _names(names: Collection[str]) -> set[str]:
+    return {names} if isinstance(names, str) else set(names)

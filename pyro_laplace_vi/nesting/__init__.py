@@ -1,0 +1,1 @@
+"""Models with groups: finding their locals, and integrating those out given the globals."""

@@ -1,0 +1,71 @@
+"""The log density of the globals, with the locals integrated out."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from ..gaussian.arrowhead import log_det
+from ..gaussian.families import LOG_2PI
+from ..gaussian.skew import Skew
+from ..target.layout import Layout
+from ..target.plan import MAX_NUMBERS
+from ..target.target import Target
+from .conditional import Conditional, Locals
+
+
+class Marginal(Target):
+    """At each value of the globals, the ELBO of the locals. A Gaussian on it completes the guide.
+
+    :param joint: The model, perhaps on minibatches.
+    :param table: Gives the locals, in place of solving for them on all rows.
+    :param skew: Gives the bend between the Gaussian's draws and the globals.
+    :param extra_params: Params of the guide to train along with the model's.
+    """
+
+    def __init__(
+        self,
+        joint: Target,
+        layout: Layout,
+        conditional: Conditional,
+        table: Callable[[Tensor], Locals] | None,
+        skew: Callable[[], Skew],
+        extra_params: dict[str, Tensor],
+    ) -> None:
+        super().__init__(joint.program, layout, conditional.start, like=joint)
+        self.joint, self.conditional, self.table = joint, conditional, table
+        self.skew, self.extra_params = skew, extra_params
+        passes = len(conditional.rule[0]) * (2 if conditional.is_quadratic else 8)
+        room = max(1, MAX_NUMBERS // (4 * joint.plan.work * len(conditional.rule[0])))
+        self.plan = replace(
+            joint.plan,
+            chunk=min(joint.plan.chunk, room),
+            work=passes * joint.plan.work,
+            overhead=2 * joint.plan.overhead,
+        )
+
+    @property
+    def params(self) -> dict[str, Tensor]:
+        return self.joint.params | self.extra_params
+
+    def traced(self, x: Tensor) -> Tensor:
+        conditional, rough = self.conditional, not torch.is_grad_enabled()
+        self.joint.seed = self.seed
+        x, log_jacobian = self.skew()(x)
+        found = self.table(x) if self.table else conditional.at(x, rough=rough)
+        values = self.joint.traced(conditional.blocks.join(*conditional.around(x, found)))
+        noisy = found.loc.shape[1] * int(conditional.recipe.noisy.sum())
+        values = (
+            values.view(len(x), -1) @ conditional.rule[1] + log_det(found.factor) + log_jacobian
+        )
+        if (
+            not rough
+            and (finite := values.detach().nan_to_num(-torch.inf, -torch.inf)).max().isfinite()
+        ):
+            conditional.start = found.loc[finite.argmax()].detach()
+        return values + noisy * (1 + LOG_2PI) / 2
+
+    def explain(self, x: Tensor, where: str) -> NoReturn:
+        self.joint.explain(self.conditional.blocks.join(x, self.conditional.start), where)
