@@ -3,23 +3,28 @@
 from .elbo.multifidelity import MultifidelityELBO
 from .elbo.pathwise import PathwiseELBO
 from .elbo.score import ScoreELBO
-from .errors import CheckpointError, ConvergenceWarning, ModelError, SimulatorError
+from .errors import CheckpointError, ConvergenceWarning, ModelError, PoorFitWarning, SimulatorError
 from .fitting.fit import fit
 from .fitting.history import Step
-from .fitting.result import Result
 from .fitting.status import Status
+from .gaussian.corrections import diagonal_dominance
 from .guides.gaussian import AutoFullCovariance, AutoMeanField
 from .guides.laplace import AutoLaplaceFamily
-from .gaussian.corrections import diagonal_dominance
 from .guides.nested import AutoNestedLaplace
 from .optim.optimizers import NaturalAdam, NaturalGradient, NaturalNewton, NaturalQuasiNewton
+from .results.diagnosis import Diagnosis
+from .results.files import load
+from .results.result import Result
 from .simulators.simulator import Simulator
 
 __all__ = [
     "AutoFullCovariance",
+    "AutoLaplaceFamily",
     "AutoMeanField",
+    "AutoNestedLaplace",
     "CheckpointError",
     "ConvergenceWarning",
+    "Diagnosis",
     "ModelError",
     "MultifidelityELBO",
     "NaturalAdam",
@@ -27,14 +32,14 @@ __all__ = [
     "NaturalNewton",
     "NaturalQuasiNewton",
     "PathwiseELBO",
+    "PoorFitWarning",
     "Result",
     "ScoreELBO",
     "Simulator",
     "SimulatorError",
     "Status",
     "Step",
-    "fit",
-    "AutoNestedLaplace",
-    "AutoLaplaceFamily",
     "diagonal_dominance",
+    "fit",
+    "load",
 ]

@@ -11,12 +11,16 @@ class ConvergenceWarning(UserWarning):
     """A fit ended before it converged."""
 
 
+class PoorFitWarning(UserWarning):
+    """A guide is a poor match to the posterior, even if it is the best in its family."""
+
+
 class SimulatorError(RuntimeError):
     """A simulator's runs all failed. The solver's own error is the cause."""
 
 
 class CheckpointError(ValueError):
-    """A checkpoint belongs to another fit, and was left untouched."""
+    """A checkpoint or saved result belongs to another fit, and was left untouched."""
 
 
 def require_positive(**settings: float | None) -> None:

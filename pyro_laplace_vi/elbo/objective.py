@@ -15,7 +15,6 @@ from ..gaussian.families import identity_like
 from ..gaussian.svec import SQRT2
 from ..guides.base import BaseGuide
 from ..target.seeding import new_seed, seeded
-from ..target.target import Target
 from .params import param_scales
 
 # The params' scales are measured again after this many steps, and kept if within this factor.

@@ -15,9 +15,15 @@ MAX_WHITENED_GRADIENT = 100.0
 
 def param_scales(target: Target, x: Tensor) -> Tensor:
     """How far each param can move before the mean log joint over `x` bends by half a nat."""
+    leaves = [leaf for name, leaf in target.params.items() if name not in target.extra_params]
+    # A guide's own are already in units of its sds.
+    units = x.new_ones(sum(leaf.numel() for leaf in target.extra_params.values()))
+    return torch.cat([_measured(target, x, leaves), units]) if leaves else units
+
+
+def _measured(target: Target, x: Tensor, leaves: list[Tensor]) -> Tensor:
     with torch.enable_grad():
         values = target.traced(x)
-        leaves = list(target.params.values())
         gradient = _flat_gradient(values[values.isfinite()].mean(), leaves, create_graph=True)
         sizes = [leaf.numel() for leaf in leaves]
         owners = torch.arange(len(gradient))

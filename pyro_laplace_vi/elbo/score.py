@@ -74,6 +74,7 @@ class ScoreELBO(BatchedELBO):
         self.entropy, self.baseline, self.sampling = entropy, baseline, sampling
         self.control_variate = control_variate
         self.evaluations = Evaluations()
+        self.last_batch: tuple[Tensor, Tensor] | None = None
 
     def make_target(self, program: Program, guide: Any, last: Target | None) -> Target:
         target = super().make_target(program, guide, last)
@@ -88,6 +89,7 @@ class ScoreELBO(BatchedELBO):
         z, groups = grouped_draws(self.num_particles, gaussian.loc, self.sampling)
         quadratic = self._quadratic(gaussian)
         values, param_gradient, sums = self._measure(gaussian, target, quadratic, z, groups, learn)
+        self.last_batch = (gaussian.colour(z), values) if learn else self.last_batch
         if learn and self.control_variate:
             self.evaluations.add(gaussian, gaussian.colour(z), values)
         estimate = self._assemble(gaussian, quadratic, sums, param_gradient)

@@ -5,11 +5,7 @@ from disk, which ends exactly as an unbroken fit does. If it asks for a run that
 before (on another machine, or with other settings), it goes on from the saved state instead.
 """
 
-import ast
-import hashlib
-import inspect
 import os
-import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any

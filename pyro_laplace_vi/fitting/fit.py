@@ -16,13 +16,14 @@ from ..elbo.score import ScoreELBO
 from ..errors import ConvergenceWarning, require_positive
 from ..guides.base import BaseGuide
 from ..guides.gaussian import MAX_DENSE_DIM
+from ..results.evidence import Evidence
+from ..results.result import Result
 from ..simulators.ledger import Ledger, OutOfRuns
 from ..target.program import Model, Program
 from ..target.seeding import new_seed, seeded
 from .checkpoint import Checkpoint, Diverged
 from .history import History, Step
 from .preparation import prepare, threads_for
-from .result import Result
 from .routes import Route, Unsound
 from .status import EXPLANATIONS, Status
 from .stopping import Improper
@@ -74,6 +75,7 @@ def fit(
         for may_nest in (not isinstance(loss, ScoreELBO), False):
             chosen, target, reason = prepare(program, guide, may_nest=may_nest)
             route, history = Route(chosen, target, loss, optim, explore), History(chosen, ledger)
+            origin = chosen.gaussian()
             if isinstance(ledger, Checkpoint):
                 ledger.resume(route, history)
             try:
@@ -95,7 +97,12 @@ def fit(
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     elif ledger.num_failures:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return Result(guide, status, message, reason, history.steps, ledger, target, sampling_seed)
+    evidence = Evidence(target, origin, *route.leftovers())
+    result = Result(guide, status, message, reason, history.steps, ledger, evidence, sampling_seed)
+    if result.converged:
+        with threads_for(target):
+            result.check_quickly()
+    return result
 
 
 def _follow(

@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 
 from ..guides.base import BaseGuide
-from ..simulators.signature import Signature
-from ..simulators.simulator import Simulator
 from ..target.seeding import seeded
 from ..target.target import Target
 

@@ -44,14 +44,15 @@ class Ascent(NamedTuple):
     """Places passed on the way."""
 
 
-def ascend(target: Target, points: Tensor, measure: Measure) -> Ascent:
-    """Climb from each row of `points`, until the highest chain has ended."""
+def ascend(target: Target, points: Tensor, measure: Measure, *, every: bool = False) -> Ascent:
+    """Climb from each row of `points`, until the highest chain has ended, or `every` one."""
     eye = torch.eye(points.shape[-1], dtype=points.dtype, device=points.device)
     x, root = points, eye.expand(len(points), -1, -1)
     best = points.new_full((len(points),), -torch.inf)
     idle = torch.zeros_like(best)
     ends: list[Laplace] = []
     path: list[Laplace] = []
+    patience = PATIENCE
     for iteration in range(MAX_ITERATIONS):
         value, slope, hessian = measure(target, x, root)
         change, curvature, settled = _whitening(hessian)
@@ -71,6 +72,9 @@ def ascend(target: Target, points: Tensor, measure: Measure) -> Ascent:
         ends += [polished.select(chain) for chain in converged.nonzero()[:, 0]]
         going = ~converged & (idle < PATIENCE) & value.isfinite()
         summit = max((float(end.log_joint) for end in ends), default=-torch.inf)
+        if every:  # Chains that lag far behind the first to arrive are not worth the wait.
+            patience -= bool(ends)
+            summit = -torch.inf if patience else torch.inf
         if not (going & (value > summit + 1)).any():
             break
         x = _search(target, here.select(going), step[going])

@@ -74,7 +74,7 @@ def prepare(program: Program, guide: BaseGuide | None, *, may_nest: bool) -> Pre
 
 @contextmanager
 def threads_for(target: Target) -> Iterator[None]:
-    """Keep a small model to one thread: on a busy machine, waiting for others costs it fiftyfold."""
+    """Keep a small model to one thread: on a busy machine, more are far slower."""
     threads, layout = torch.get_num_threads(), target.layout
     small = target.plan.work * layout.dim < MIN_THREADED_WORK
     # A user's solver may want the threads itself.

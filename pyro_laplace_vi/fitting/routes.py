@@ -4,14 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from ..elbo.base import BatchedELBO
 from ..elbo.pathwise import PathwiseELBO
 from ..elbo.score import ScoreELBO
 from ..errors import ModelError
+from ..gaussian.draws import standard_normal
 from ..gaussian.families import FullGaussian, Gaussian
 from ..guides.base import BaseGuide
 from ..guides.nested import AutoNestedLaplace
 from ..optim.optimizers import NaturalGradient, NaturalNewton, NaturalQuasiNewton
+from ..roms.surrogate import Surrogate
 from ..simulators.simulator import no_gradients
 from ..target.gradient_check import has_true_gradients
 from ..target.target import Target
@@ -25,7 +29,9 @@ from .stopping import FixedDraws, FreshDraws, StoppingRule
 TEST_WORK = 2**20
 # A mean-field guide of up to this dimension gets enough draws to see its whole Hessian.
 MAX_SEEN_DIM = 500
-MIN_SKEWED_SPREAD = 0.05
+# Past this sd of the log ratios, a nested guide's globals are bent away from a Gaussian.
+MAX_GAUSSIAN_SPREAD = 0.12
+REFINEMENT_SLACK = 2.0
 
 
 class Unsound(ModelError):
@@ -45,6 +51,7 @@ class Route:
     inherits_runs: bool = False
     """Whether ROMs should learn from all runs that the simulators remember."""
     reason: str = ""
+    search: Search | None = None
 
     def steps(self) -> Iterator[Report]:
         origin = self.guide.gaussian()
@@ -60,15 +67,23 @@ class Route:
             return self._descend(self._pathwise_loss(start), origin)
         elif self.loss is not None or isinstance(self.optim, NaturalQuasiNewton):
             raise ModelError(
-                "The model's gradients are missing or wrong, as after .detach(), .item() or .numpy() "
-                "or at a jump, so this loss would ignore part of it. Leave loss= and optim= out, or "
-                "pass loss=ScoreELBO()."
+                "The model's gradients are missing or wrong, as after .detach(), .item() or "
+                ".numpy() or at a jump, so this loss would ignore part of it. Leave loss= and "
+                "optim= out, or pass loss=ScoreELBO()."
             )
         else:
             self.reason = "Score-function VI, as the model's gradients are missing or wrong."
         self.target.is_metered = True
         self.guide.move_to(find_start(self.target, origin, explore=self.explore, gradients=False))
-        return self._descend(self.loss or ScoreELBO(max(32, 4 * origin.dim)), origin)
+        self.loss = self.loss or ScoreELBO(max(32, 4 * origin.dim))
+        return self._descend(self.loss, origin)
+
+    def leftovers(self) -> tuple[Surrogate | None, tuple[Tensor, Tensor] | None]:
+        """ROMs that can stand in for the simulators, or else the last batch of a score loss."""
+        if self.search is not None and self.search.fallback is None:
+            return (self.search.surrogate if self.search.surrogate.is_trained else None), None
+        loss = self.search.fallback if self.search is not None else self.loss
+        return None, loss.last_batch if isinstance(loss, ScoreELBO) else None
 
     def _nested(self, guide: AutoNestedLaplace, origin: Gaussian) -> Iterator[Report]:
         self.reason = "Pathwise VI on the globals, with the locals integrated out."
@@ -78,29 +93,36 @@ class Route:
         )
         if not guide.is_sound():
             raise Unsound(
-                f"Near the posterior, the locals {guide.local_sites} are not independent, not twice "
-                "differentiable, or not held in place by a proper prior. Give them one, or use "
+                f"Near the posterior, the locals {guide.local_sites} are not independent, not "
+                "twice differentiable, or not held in place by a proper prior. Give them one, or use "
                 "AutoFullCovariance."
             )
         loss = self._pathwise_loss(start)
         for report in self._descend(loss, origin):
-            # The spread of the log ratios shows how far from Gaussian the globals are.
-            spread = report.elbo_se * (report.num_particles / 2) ** 0.5
+            converged = report.status is Status.CONVERGED
             if (
-                report.status is Status.CONVERGED
+                converged
                 and self.loss is None
-                and guide.start_skew()
-                and spread > MIN_SKEWED_SPREAD
+                and self._spread() > MAX_GAUSSIAN_SPREAD
+                and guide.start_bend()
             ):
                 yield report._replace(status=None)
                 break
             yield report
-        yield from self._descend(self._pathwise_loss(start), origin)
+        loss = self._pathwise_loss(start)
+        loss.redraw(max(report.num_particles, 4 * guide.leaves()["bend"].numel()))
+        yield from self._descend(loss, origin, REFINEMENT_SLACK)
+
+    def _spread(self) -> float:
+        """The sd of the log ratios, which shows how far from Gaussian the posterior is."""
+        q, target = self.guide.gaussian(), self.guide.marginal(self.target)
+        z = standard_normal(max(target.plan.affordable(target.plan.overhead, 256), 8), q.loc)
+        return float((target.log_joint(q.colour(z)) - q.log_density(z)).std())
 
     def _with_simulators(self, origin: Gaussian) -> Iterator[Report]:
         if self.loss is None and self.optim is None:
             self.reason = "Multifidelity VI, as the model calls a Simulator."
-            search = Search(self.guide, self.target, self.explore)
+            search = self.search = Search(self.guide, self.target, self.explore)
             if self.inherits_runs:
                 search.surrogate.inherit()
             return search.steps()
@@ -109,7 +131,8 @@ class Route:
         self.reason = "Score-function VI with the given parts, as the model calls a Simulator."
         if self.explore:
             self.guide.move_to(prior_gaussian(self.target, origin)[0].scaled(0.1))
-        return self._descend(self.loss or ScoreELBO(), origin)
+        self.loss = self.loss or ScoreELBO()
+        return self._descend(self.loss, origin)
 
     def _start_by_gradients(self, origin: Gaussian) -> Gaussian | None:
         if not self.target.plan.accepts_gradients:
@@ -138,7 +161,7 @@ class Route:
         plan = self.guide.marginal(self.target).plan
         return max(needed, 32, plan.affordable(plan.overhead, 1024))
 
-    def _descend(self, loss: Any, origin: Gaussian) -> Iterator[Report]:
+    def _descend(self, loss: Any, origin: Gaussian, slack: float = 1.0) -> Iterator[Report]:
         start, plan = self.guide.gaussian(), self.guide.marginal(self.target).plan
         judge = (
             loss if isinstance(loss, BatchedELBO) else PathwiseELBO(self._first_particles(start))
@@ -152,4 +175,5 @@ class Route:
                 plan.affordable(TEST_WORK + plan.overhead, 2 ** min(8 + start.dim, 14)),
             )
             optim = NaturalQuasiNewton()
+        rule.slack *= slack
         return descend(self.guide, self.target, loss, self.optim or optim, rule, origin)

@@ -67,6 +67,7 @@ class Search:
         self.dim = max(min(int((~self.free).sum()), sizes), 1)
         self.batch = _whole_batches((self.dim + 2) / 2)
         self.seed = new_seed()
+        self.fallback: MultifidelityELBO | None = None
         self.has_autograd = self.is_informed = True
 
     def steps(self) -> Iterator[Report]:
@@ -129,7 +130,7 @@ class Search:
         self.target.explain(x[int(values.argmin())], "near any start tried")
 
     def _autograd_works(self, q: Gaussian) -> bool:
-        """Whether gradients get from the latents into the simulators, and from there to the data."""
+        """Whether gradients get from the latents into the simulators, and on to the data."""
         with suppress(RuntimeError):
             return self.target.plan.accepts_gradients and has_true_gradients(
                 self.surrogate.target, q
@@ -229,7 +230,7 @@ class Search:
 
     def _correct(self, chain: Chain) -> Iterator[Report]:
         """The ROM cannot be made accurate, so go on with it as a mere control variate."""
-        loss = MultifidelityELBO(4 * self.batch, 16 * self.batch)
+        loss = self.fallback = MultifidelityELBO(4 * self.batch, 16 * self.batch)
         loss.surrogate = self.surrogate
         self.guide.move_to(chain.q)
         rule = FreshDraws(loss, chain.q)

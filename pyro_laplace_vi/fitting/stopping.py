@@ -51,7 +51,7 @@ class StoppingRule(ABC):
     def __init__(self, loss: BatchedELBO, start: Gaussian) -> None:
         self.loss = loss
         # A score-function fit pools many batches, so it is nearer than any one of them can show.
-        self.base_tolerance = TOLERANCE * (2 if isinstance(loss, ScoreELBO) else 1)
+        self.slack = 2.0 if isinstance(loss, ScoreELBO) else 1.0
         self.start_sd = start.sd
         self.max_particles = min(MAX_PARTICLES, MAX_DRAWN_NUMBERS // start.dim)
         self.remaining = math.inf
@@ -75,7 +75,7 @@ class StoppingRule(ABC):
     @property
     def tolerance(self) -> float:
         """A posterior that needs many draws is far from Gaussian, so precision is worth less."""
-        return self.base_tolerance * max(1.0, self.loss.num_particles / MANY_PARTICLES) ** 0.25
+        return self.slack * TOLERANCE * max(1.0, self.loss.num_particles / MANY_PARTICLES) ** 0.25
 
     def _grow(self, factor: float) -> Status | None:
         if self.loss.num_particles >= self.max_particles:
@@ -123,7 +123,7 @@ class FixedDraws(StoppingRule):
         # draws only fit that noise.
         gain = max(self.elbos[-5:]) - max(self.elbos[:-5], default=-math.inf)
         stuck = not gain > max(SETTLED**2, info.estimate.elbo_se / 20) and len(self.elbos) > 5
-        if self.remaining < SETTLED or stuck or (blocked and len(self.elbos) > 2):
+        if self.remaining < SETTLED * self.slack**2 or stuck or (blocked and len(self.elbos) > 2):
             self.dead_ends = self.dead_ends + 1 if blocked and self.remaining > MAX_KINK else 0
             self.testing, self.elbos = True, []
             self.loss.redraw(max(self.loss.num_particles, self.test_particles))

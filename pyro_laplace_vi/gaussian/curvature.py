@@ -87,7 +87,7 @@ def local_hessian(q: Gaussian, gradient: Tensor, curvature: Curvature) -> Tensor
 def newton_step(
     q: Gaussian, gradient: Tensor, curvature: Curvature, floor: float, *, full: bool = True
 ) -> Tensor:
-    """Solve with minus the Hessian, or its diagonal, made positive by absolute value and `floor`."""
+    """Solve with minus the Hessian, or its diagonal, made positive by abs and `floor`."""
 
     def invert(eigenvalues: Tensor) -> Tensor:
         return 1 / eigenvalues.abs().clamp(min=floor)

@@ -76,6 +76,10 @@ class BaseGuide(AutoContinuous):
         """The guide whose Gaussian is optimised."""
         return self
 
+    def core_coordinates(self) -> Tensor | slice:
+        """The flat coordinates that the core's Gaussian covers."""
+        return slice(None)
+
     def marginal(self, target: Target) -> Any:
         """The density that the core's Gaussian approximates."""
         return target
@@ -155,7 +159,7 @@ class BaseGuide(AutoContinuous):
         return found is not None and found.leaf not in store.owners
 
     def _add_memory(self, name: str, value: Tensor) -> None:
-        """Keep a tensor that is not trained in the param store, so that it is saved with the rest."""
+        """Keep an untrained tensor in the param store, so that it is saved with the rest."""
         self.memory[name] = store.Entry(value.detach().clone(), constraints.real)
 
     def recall(self, name: str) -> Tensor:
@@ -211,6 +215,10 @@ class BaseGuide(AutoContinuous):
         own = {f"guide.{name}": leaf for name, leaf in self.leaves().items()}
         own |= {f"memory.{name}": entry.leaf for name, entry in self.memory.items()}
         return own | {f"model.{name}": entry.leaf for name, entry in self.model_params.items()}
+
+    def options(self) -> dict[str, Any] | None:
+        """The arguments that rebuild this guide, or None if one of them is a function."""
+        return {}
 
     def centre(self) -> Tensor:
         """A flat unconstrained point at or near the centre of the guide."""

@@ -137,6 +137,13 @@ class AutoLaplaceFamily(BaseGuide):
         self._add_memory("basis", basis)
         self._add_memory("information", matrix)
 
+    def options(self) -> dict[str, Any] | None:
+        basis, psi = (
+            "whitened" if self.is_whitened else "raw",
+            "site" if self.shares_psi else "coordinate",
+        )
+        return {"basis": basis, "psi": psi} if self.correction is diagonal_dominance else None
+
     def centre(self) -> Tensor:
         return self.leaves()["loc"].detach().clone()
 
@@ -254,7 +261,7 @@ class AutoLaplaceFamily(BaseGuide):
     def current(self, target: Any) -> Gaussian:
         self.data.use(target)
         with torch.enable_grad():
-            self._live = precision, live = self._on(target)
+            self._live = _, live = self._on(target)
         return FullGaussian(live.loc.detach().clone(), live.factor.detach())
 
     def kept(self, estimate: Estimate, target: Any) -> None:
@@ -340,7 +347,7 @@ class AutoLaplaceFamily(BaseGuide):
         return pyro.sample(f"_{self._pyro_name}_latent", posterior, infer={"is_auxiliary": True})
 
     def _on_own_minibatch(self, target: Target) -> Target:
-        """Draw the minibatch here, so that the model is replayed on the rows that gave the guide."""
+        """Draw the minibatch here, so that the model is replayed on the same rows."""
         indices = {}
         for frame in self.layout.minibatches:
             plate = self.plates.get(frame.name)

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ..errors import ModelError, require_choice
 from ..gaussian.arrowhead import log_det, times
+from ..gaussian.bend import Bend
 from ..gaussian.families import LOG_2PI, DiagonalGaussian, Gaussian
 from ..gaussian.paths import divergence
-from ..gaussian.skew import Skew
 from ..nesting.conditional import Conditional, Locals, Recipe
 from ..nesting.marginal import Marginal
 from ..nesting.structure import Blocks, are_independent, find_blocks
@@ -24,7 +24,7 @@ from ..target.inspection import InitFn
 from ..target.layout import Site
 from ..target.program import Model, Program
 from ..target.seeding import seeded
-from ..target.supports import bijection
+from ..target.supports import bijection, is_real
 from ..target.target import Target
 from .base import BaseGuide
 from .gaussian import AutoFullCovariance, check_dense
@@ -49,7 +49,7 @@ PARAM_INTERVAL = 25
 # Draws come from exact solves, if the data are at hand, when the table's error is above this.
 MAX_TABLE_ERROR = 0.15
 INIT_PSI = 0.1
-MAX_SKEW_DIM = 64
+MAX_BEND_DIM = 256
 
 
 class AutoNestedLaplace(BaseGuide):
@@ -99,7 +99,7 @@ class AutoNestedLaplace(BaseGuide):
         self._table: Table | None = None
         self._tabulated_for: tuple[Gaussian, float] | None = None
         self._table_age = 0
-        self._trains_skew = False
+        self._trains_bend = False
 
     @property
     def core(self) -> BaseGuide:
@@ -123,8 +123,13 @@ class AutoNestedLaplace(BaseGuide):
             "psi", start.new_full(self.blocks.index.shape[1:], INIT_PSI), dist.constraints.positive
         )
         centre = start[self.blocks.globals]
-        self._add_param("skew", torch.zeros_like(centre))
-        self._add_memory("skew_frame", torch.stack([centre, torch.ones_like(centre)]))
+        constrained = [not is_real(site.support) for site in self.layout.sites.values()]
+        is_scale = torch.tensor(constrained).repeat_interleave(torch.tensor(self.layout.sizes))
+        self._is_scale = is_scale.to(start.device)[self.blocks.globals] & (
+            len(centre) <= MAX_BEND_DIM
+        )
+        self._add_param("bend", centre.new_zeros(Bend.size(self._is_scale)))
+        self._add_memory("bend_frame", torch.stack([centre, torch.ones_like(centre)]))
         sites = {n: site for n, site in self.layout.sites.items() if n not in self.local_sites}
         outer: Any = self.outer
         outer.layout, outer.latent_dim = replace(self.layout, sites=sites), len(self.blocks.globals)
@@ -182,19 +187,20 @@ class AutoNestedLaplace(BaseGuide):
     def _psi(self) -> Tensor:
         return self.leaves()["psi"].exp()
 
-    def _skew(self) -> Skew:
-        return Skew(*self.recall("skew_frame"), self.leaves()["skew"].tanh())
+    def _bend(self) -> Bend:
+        centre, unit = self.recall("bend_frame")
+        return Bend(centre, unit, self._is_scale, self.leaves()["bend"])
 
-    def _fixed_skew(self) -> Skew:
-        return Skew(*(part.detach() for part in self._skew()))
+    def _fixed_bend(self) -> Bend:
+        return Bend(*(part.detach() for part in self._bend()))
 
-    def start_skew(self) -> bool:
-        """Train the globals' skew from now on, about where they are. False if that cannot be."""
-        if self.uses_schur or not self.local_sites or len(self.blocks.globals) > MAX_SKEW_DIM:
+    def start_bend(self) -> bool:
+        """Train the globals' bend from now on, about where they are. False if that cannot be."""
+        if self.uses_schur or not self.local_sites or len(self.blocks.globals) > MAX_BEND_DIM:
             return False
-        if not self.leaves()["skew"].any():
-            self.remember(skew_frame=torch.stack([self.gaussian().loc, self.gaussian().sd]))
-        self._trains_skew = True
+        if not self.leaves()["bend"].any():
+            self.remember(bend_frame=torch.stack([self.gaussian().loc, self.gaussian().sd]))
+        self._trains_bend = True
         return True
 
     def _users_mode(self, target: Target, globals_: Tensor) -> Tensor:
@@ -223,12 +229,12 @@ class AutoNestedLaplace(BaseGuide):
     def _marginal_of(self, target: Target, table: Any) -> Target:
         if not self.local_sites:
             return target
-        trained = {"psi": not self.refine and not table, "skew": self._trains_skew}
+        trained = {"psi": not self.refine and not table, "bend": self._trains_bend}
         extra = {
             self._pyro_get_fullname(n): leaf for n, leaf in self.leaves().items() if trained[n]
         }
         conditional = self._conditional_on(self._whole() if table else target)
-        return Marginal(target, self.outer.layout, conditional, table, self._skew, extra)
+        return Marginal(target, self.outer.layout, conditional, table, self._bend, extra)
 
     @pyro_method
     def marginal(self, target: Target) -> Target:
@@ -269,11 +275,11 @@ class AutoNestedLaplace(BaseGuide):
         self._tabulate(TRAINING_DRIFT)
 
     def finish(self) -> None:
-        self._tabulated_for, self._trains_skew = None, False
+        self._tabulated_for, self._trains_bend = None, False
         self._tabulate(FINAL_DRIFT)
 
     def _tabulate(self, drift: float) -> None:
-        """Renew the table if the data are at hand and the globals have moved further than `drift`."""
+        """Renew the table if the data are at hand and the globals have moved by `drift`."""
         if self.data.target is None or not self.local_sites:
             return
         conditional, q, final = (
@@ -285,7 +291,7 @@ class AutoNestedLaplace(BaseGuide):
         if known and divergence(q, known[0]) < drift and not (final and known[1] < 0):
             return
         with seeded(0):
-            table, error = tabulate(conditional, q, self._fixed_skew(), checked=final)
+            table, error = tabulate(conditional, q, self._fixed_bend(), checked=final)
         if table is None:
             self._marginal_of(self._whole(), None).explain(q.loc, "near the guide's mean")
         self._table, self._table_age = table, 0
@@ -309,7 +315,7 @@ class AutoNestedLaplace(BaseGuide):
     ) -> tuple[Tensor, Tensor]:
         """Standard normal rows to draws, and the log Jacobian of that."""
         outer, noise = self.blocks.split(z)
-        globals_, log_bend = self._fixed_skew()(q.colour(outer))
+        globals_, log_bend = self._fixed_bend()(q.colour(outer))
         found = locals_at(globals_)
         noisy = z.new_tensor(
             [n not in self.nuisance for n in self.blocks.site_names(self.layout)] or [1.0]
@@ -329,6 +335,18 @@ class AutoNestedLaplace(BaseGuide):
             )
         return self._place(z, self.gaussian(), self._locals)[0]
 
+    def core_coordinates(self) -> Tensor:
+        return self.blocks.globals
+
+    def options(self) -> dict[str, Any] | None:
+        options = {
+            "locals": self.local_sites if self.named_locals else None,
+            "refine": self.refine,
+            "nuisance": sorted(self.nuisance),
+            "global_covariance": "schur" if self.uses_schur else "free",
+        }
+        return None if self.conditional_mode else options
+
     def centre(self) -> Tensor:
         return self.recall("start").clone()
 
@@ -336,12 +354,12 @@ class AutoNestedLaplace(BaseGuide):
         return self.draw(torch.zeros_like(self.centre())[None])[0]
 
     def gaussian(self) -> Gaussian:
-        """The Gaussian on the globals, before any skew."""
+        """The Gaussian on the globals, before any bend."""
         return self.outer.gaussian()
 
     def move_to(self, gaussian: Gaussian) -> None:
         self.outer.move_to(gaussian)
-        self.leaves()["skew"].detach().zero_()
+        self.leaves()["bend"].detach().zero_()
 
     def all_leaves(self) -> dict[str, Tensor]:
         outer = {f"outer.{name}": leaf for name, leaf in self.outer.all_leaves().items()}
@@ -412,7 +430,7 @@ class _Nesting(dist.transforms.Transform):
         offsets = (locals_ - found.loc)[..., None]
         noise = torch.linalg.solve_triangular(found.factor, offsets, upper=False)[..., 0]
         return blocks.join(
-            self.outer.whiten(self.guide._fixed_skew().inverse(globals_)), noise
+            self.outer.whiten(self.guide._fixed_bend().inverse(globals_)), noise
         ).view(x.shape)
 
     def log_abs_det_jacobian(self, z: Tensor, x: Tensor) -> Tensor:

@@ -127,6 +127,6 @@ def is_twice_differentiable(target: Target, near: Gaussian) -> bool:
 def require_second_derivatives(target: Target, near: Gaussian, guide_name: str) -> None:
     if not is_twice_differentiable(target, near):
         raise ModelError(
-            f"{guide_name} needs the model's first and second derivatives, and autograd cannot give "
-            "them. Use AutoFullCovariance, or plain fit(model)."
+            f"{guide_name} needs the model's first and second derivatives, and autograd cannot "
+            "give them. Use AutoFullCovariance, or plain fit(model)."
         )

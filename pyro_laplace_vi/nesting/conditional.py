@@ -57,7 +57,7 @@ class Conditional:
         self.examine(globals_)
 
     def examine(self, globals_: Tensor) -> None:
-        """Find out whether the locals are exactly Gaussian. Then one Newton step is all it takes."""
+        """Find out whether the locals are exactly Gaussian. Then one Newton step is enough."""
         self.is_quadratic = False
         loc, factor = self._newton(globals_[None], MAX_ROUGH_ITERATIONS, ROUGH_TOLERANCE)
         with seeded(0):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..gaussian.arrowhead import log_det
+from ..gaussian.bend import Bend
 from ..gaussian.families import LOG_2PI
-from ..gaussian.skew import Skew
 from ..target.layout import Layout
 from ..target.plan import MAX_NUMBERS
 from ..target.target import Target
@@ -21,7 +21,7 @@ class Marginal(Target):
 
     :param joint: The model, perhaps on minibatches.
     :param table: Gives the locals, in place of solving for them on all rows.
-    :param skew: Gives the bend between the Gaussian's draws and the globals.
+    :param bend: Gives the bend between the Gaussian's draws and the globals.
     :param extra_params: Params of the guide to train along with the model's.
     """
 
@@ -31,12 +31,12 @@ class Marginal(Target):
         layout: Layout,
         conditional: Conditional,
         table: Callable[[Tensor], Locals] | None,
-        skew: Callable[[], Skew],
+        bend: Callable[[], Bend],
         extra_params: dict[str, Tensor],
     ) -> None:
         super().__init__(joint.program, layout, conditional.start, like=joint)
         self.joint, self.conditional, self.table = joint, conditional, table
-        self.skew, self.extra_params = skew, extra_params
+        self.bend, self.extra_params = bend, extra_params
         passes = len(conditional.rule[0]) * (2 if conditional.is_quadratic else 8)
         room = max(1, MAX_NUMBERS // (4 * joint.plan.work * len(conditional.rule[0])))
         self.plan = replace(
@@ -53,7 +53,7 @@ class Marginal(Target):
     def traced(self, x: Tensor) -> Tensor:
         conditional, rough = self.conditional, not torch.is_grad_enabled()
         self.joint.seed = self.seed
-        x, log_jacobian = self.skew()(x)
+        x, log_jacobian = self.bend()(x)
         found = self.table(x) if self.table else conditional.at(x, rough=rough)
         values = self.joint.traced(conditional.blocks.join(*conditional.around(x, found)))
         noisy = found.loc.shape[1] * int(conditional.recipe.noisy.sum())

@@ -70,8 +70,8 @@ def find_blocks(target: Target, x: Tensor, names: Collection[str] | None = None)
     if names:
         raise ModelError(
             f"The sites {sorted(names)} do not fall into independent blocks of at most "
-            f"{MAX_BLOCK_SIZE} numbers, given the other sites. Name fewer of them as locals, or let "
-            "the guide find them."
+            f"{MAX_BLOCK_SIZE} numbers, given the other sites. Name fewer of them as locals, or "
+            "let the guide find them."
         )
     return None
 

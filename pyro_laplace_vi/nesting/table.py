@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..gaussian.arrowhead import times
+from ..gaussian.bend import Bend
 from ..gaussian.draws import antithetic
 from ..gaussian.families import FullGaussian, Gaussian
-from ..gaussian.skew import Skew
 from ..roms.gp import regress
 from ..target.batching import NUMERICAL_ERRORS
 from .conditional import Conditional, Locals
@@ -70,10 +70,10 @@ def _packed(found: Locals) -> Tensor:
 
 
 @torch.no_grad()
-def solve_rows(conditional: Conditional, q: Gaussian, skew: Skew, count: int) -> Tensor:
+def solve_rows(conditional: Conditional, q: Gaussian, bend: Bend, count: int) -> Tensor:
     """Exact solves at draws of the globals, less any at which the model has no density."""
     rows = [no_rows(q.dim, conditional.start.shape, q.loc)]
-    for globals_ in skew(q.colour(SPREAD * antithetic(count, q.loc)))[0].split(
+    for globals_ in bend(q.colour(SPREAD * antithetic(count, q.loc)))[0].split(
         conditional.target.plan.chunk
     ):
         with suppress(*NUMERICAL_ERRORS):
@@ -84,17 +84,17 @@ def solve_rows(conditional: Conditional, q: Gaussian, skew: Skew, count: int) ->
 
 @torch.no_grad()
 def tabulate(
-    conditional: Conditional, q: Gaussian, skew: Skew, *, checked: bool
+    conditional: Conditional, q: Gaussian, bend: Bend, *, checked: bool
 ) -> tuple[Table | None, float]:
     """A table for `q`, and its error. If `checked`, it is doubled until that is small."""
     shape, plan = conditional.start.shape, conditional.target.plan
     count = max(2 * q.dim + 8, plan.affordable(plan.overhead, 64))
-    rows = solve_rows(conditional, q, skew, count)
+    rows = solve_rows(conditional, q, bend, count)
     if len(rows) < q.dim + 2:
         return None, torch.inf
     table, error = Table(rows, shape), torch.inf
     while checked and error > TOLERANCE:
-        more = solve_rows(conditional, q, skew, len(table.rows))
+        more = solve_rows(conditional, q, bend, len(table.rows))
         error = table.error(more) if len(more) else torch.inf
         table = Table(torch.cat([table.rows, more]), shape)
         if not len(more) or 2 * len(table.rows) > min(MAX_ROWS, MAX_NUMBERS // rows.shape[1]):

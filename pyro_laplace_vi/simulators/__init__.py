@@ -1,1 +1,1 @@
-"""Black-box solvers inside models: running them, remembering their runs, and standing in for them."""
+"""Black-box solvers inside models: running them, and remembering their runs."""

@@ -39,7 +39,7 @@ class Ledger:
         if not self.num_crashes and not self.num_failures:
             return ""
         return (
-            f" Of {self.num_runs} runs, {self.num_crashes} crashed and then succeeded when retried. "
+            f" Of {self.num_runs} runs, {self.num_crashes} crashed and succeeded when retried. "
             f"At {self.num_failures} inputs every attempt failed: where such inputs form a region, "
             "it counts as zero density. The simulator's last_error holds the last cause."
         )
@@ -57,6 +57,10 @@ class Ledger:
 
     def recall(self, simulator: Any, key: str) -> Run | None:
         """A run that an earlier process paid for."""
+        return None
+
+    def example(self, index: int) -> Any:
+        """The signature and flat outputs of an earlier run of the model's n-th call, if known."""
         return None
 
     def record(self, simulator: Any, key: str, run: Run) -> None:

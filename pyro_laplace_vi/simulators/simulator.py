@@ -76,8 +76,8 @@ class Simulator:
             return torch.as_tensor(value)
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(
-                f"Simulator {self.name!r} takes only tensors and numbers, not {value!r}. Bind other "
-                "settings first, as in Simulator(functools.partial(fn, method=...))."
+                f"Simulator {self.name!r} takes only tensors and numbers, not {value!r}. Bind "
+                "other settings first, as in Simulator(functools.partial(fn, method=...))."
             ) from None
 
     def run(self, signature: Signature, rows: Tensor) -> tuple[Signature, Tensor]:
@@ -231,8 +231,8 @@ class _NoGradient(torch.autograd.Function):
 
 def no_gradients(name: str) -> ModelError:
     return ModelError(
-        f"Simulator {name!r} has no gradients, so this loss would return the prior. Use fit(model), "
-        "or ScoreELBO or MultifidelityELBO with AutoFullCovariance or AutoMeanField."
+        f"Simulator {name!r} has no gradients, so this loss would return the prior. Use "
+        "fit(model), or ScoreELBO or MultifidelityELBO with AutoFullCovariance or AutoMeanField."
     )
 
 

@@ -1,4 +1,4 @@
-"""Nested data as one .npz file: arrays as themselves, and all else as JSON. Reading runs no code."""
+"""Nested data as one .npz file: arrays as they are, all else as JSON. Reading runs no code."""
 
 import json
 import os

@@ -64,3 +64,13 @@ def first_that_works(attempt: Callable[[Batcher], T]) -> tuple[Batcher, T]:
         except Exception:
             continue
     return ladder[-1], attempt(ladder[-1])
+
+
+def map_in_chunks(
+    fn: Callable[[Tensor], dict[str, Tensor]], x: Tensor, size: int
+) -> dict[str, Tensor]:
+    """Named tensors for each row, from a function that may draw random numbers."""
+    first, *rest = x.split(size)
+    batcher, head = first_that_works(lambda batcher: batcher.map(fn, first, "different"))
+    chunks = [head, *(batcher.map(fn, rows, "different") for rows in rest)]
+    return {name: torch.cat([chunk[name] for chunk in chunks]) for name in head}

@@ -7,7 +7,6 @@ import pyro.distributions as dist
 import torch
 from pyro.distributions.util import broadcast_shape
 from torch import Tensor
-from torch.distributions.constraints import is_dependent
 
 from ..errors import ModelError
 from .density import has_moving_support, parameter_checks, site_log_prob, site_mask

@@ -16,7 +16,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from ..errors import CheckpointError, ModelError, SimulatorError
-from ..simulators.ledger import OutOfRuns
+from ..simulators.ledger import OutOfRuns, current_ledger
 from ..simulators.signature import Signature
 from .batching import NUMERICAL_ERRORS, Batcher
 from .checks import check_observed
@@ -71,6 +71,7 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
         fillers={n: filler for n, m in observed.items() if (filler := _filler(m)) is not None},
         minibatches=tuple(frame for frame in drawn.values() if frame.size != frame.full_size),
         calls=tuple(start.calls),
+        num_observed=sum(torch.as_tensor(msg["value"]).numel() for msg in observed.values()),
         plate_depth=max(_depth(msg) for msg in messages.values()),
         dtype=max((v.dtype for v in values if v.is_floating_point()), key=lambda t: t.itemsize),
     )
@@ -128,11 +129,15 @@ class _Start(InitMessenger):
 
     def _pyro_simulate(self, msg: Message) -> None:
         simulator, inputs = msg["args"]
-        msg.update(value=simulator.run_directly(inputs), stop=True)
-        flat = torch.cat([value.double().reshape(1, -1) for value in inputs], -1)
         signature = Signature.of_inputs(inputs)
-        outputs, example = simulator.run(signature, flat)
-        self.calls.append(Call(signature, outputs, example[0]))
+        if (known := current_ledger().example(len(self.calls))) is not None:
+            outputs, example = known
+            msg.update(value=outputs.tensors(example.clone()), stop=True)
+        else:
+            msg.update(value=simulator.run_directly(inputs), stop=True)
+            flat = torch.cat([value.double().reshape(1, -1) for value in inputs], -1)
+            outputs, (example,) = simulator.run(signature, flat)
+        self.calls.append(Call(signature, outputs, example))
 
     def _pyro_sample(self, msg: Message) -> None:
         if not self.missing:

@@ -109,6 +109,7 @@ class Layout:
     calls: tuple[Call, ...] = ()
     simulated: frozenset[str] = frozenset()
     """The derived sites that depend on a simulator's outputs."""
+    num_observed: int = 0
     plate_depth: int = 0
     dtype: torch.dtype = torch.float64
     """The widest type among the model's latents and observations."""

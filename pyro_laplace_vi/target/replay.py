@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
-import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
@@ -15,7 +14,7 @@ from ..simulators.signature import Signature
 from .enumeration import Enumerate
 from .layout import Layout, Site
 from .program import Program, as_tensor
-from .supports import bijection
+from .supports import bijection, is_real
 
 Message = dict[str, Any]
 
@@ -139,17 +138,12 @@ class Replay(Messenger):
                 f"Site {site.name!r} had shape {tuple(site.shape)} when the guide was set up and "
                 f"has {tuple(fn.shape())} now. Make a new guide for data of a new size."
             )
-        if _is_real(fn):
+        if is_real(fn.support):
             return unconstrained
         transform = bijection(fn.support)
         value = transform(unconstrained)
         self.log_jacobians.append(weight * site.log_jacobian(transform, unconstrained, value).sum())
         return value
-
-
-def _is_real(fn: dist.Distribution) -> bool:
-    support = fn.support
-    return getattr(support, "base_constraint", support) is torch.distributions.constraints.real
 
 
 def _leaf(value: Tensor) -> Tensor:

@@ -24,6 +24,10 @@ def _is_matrix(support: constraints.Constraint) -> bool:
     return support is constraints.lower_cholesky or support is constraints.positive_definite
 
 
+def is_real(support: constraints.Constraint) -> bool:
+    return getattr(support, "base_constraint", support) is constraints.real
+
+
 def has_tensor_bounds(support: constraints.Constraint) -> bool:
     """Whether a continuous support has bounds that other sites could move."""
     if isinstance(support, constraints.independent):

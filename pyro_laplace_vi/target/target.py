@@ -56,12 +56,14 @@ class Target:
         """`x` is any point at which the model runs. `like` has data of the same shape, if given."""
         # Simulator calls have the shapes that they have on all rows.
         self.program = program.on_all_rows() if layout.calls and layout.minibatches else program
-        self.layout = layout
+        self.layout, self.example = layout, x.detach()
         self.solver: Solver = run_simulator
         self.is_metered = False
         """Whether each evaluation counts as a run, as in a black box with no `Simulator`."""
         self.difference_steps: Tensor | None = None
         """If set, gradients come from differences with these steps, and not from autograd."""
+        self.extra_params: dict[str, Tensor] = {}
+        """Params of a guide that a derived target depends on."""
         self.seed = 0
         """Fixes the minibatch, so that all points and all calls see the same one."""
         self.indices: dict[str, Tensor] = {}

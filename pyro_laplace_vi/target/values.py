@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 
-from .batching import first_that_works
+from .batching import first_that_works, map_in_chunks
 from .density import eliminate
 from .layout import Layout
 from .program import Program
@@ -30,10 +29,7 @@ def site_values(
     if rest := [name for name in names if name not in fixed]:
         assert program is not None
         at_point = partial(_at_point, program, layout, rest)
-        rows = x.split(max(1, CHUNK_NUMBERS // max(work, x.shape[-1])))
-        batcher, first = first_that_works(lambda b: b.map(at_point, rows[0], "different"))
-        chunks = [first, *(batcher.map(at_point, chunk, "different") for chunk in rows[1:])]
-        values |= {name: torch.cat([chunk[name] for chunk in chunks]) for name in rest}
+        values |= map_in_chunks(at_point, x, max(1, CHUNK_NUMBERS // max(work, x.shape[-1])))
     return {name: values[name] for name in names}
 
 

@@ -11,16 +11,22 @@ if TYPE_CHECKING:
 PERCENTILES = (5, 50, 95)
 
 
+def labels_of(draws: dict[str, Tensor]) -> list[str]:
+    return [
+        f"{name}[{', '.join(map(str, index))}]" if index else name
+        for name, values in draws.items()
+        for index in np.ndindex(*values.shape[1:])
+    ]
+
+
 def summarise(draws: dict[str, Tensor]) -> "pd.DataFrame":
     """One row for each entry of each site."""
     import pandas as pd  # Importing it takes longer than most fits.
 
-    labels, blocks = [], []
-    for name, values in draws.items():
-        indices = np.ndindex(*values.shape[1:])
-        labels += [f"{name}[{', '.join(map(str, i))}]" if i else name for i in indices]
+    blocks = []
+    for values in draws.values():
         rows = np.sort(values.reshape(len(values), -1).T.double().contiguous().cpu().numpy())
         ranks = [round(p / 100 * (len(values) - 1)) for p in PERCENTILES]
         blocks.append(np.column_stack([rows.mean(1), rows.std(1, ddof=1), rows[:, ranks]]))
     columns = ["mean", "sd", *(f"{p}%" for p in PERCENTILES)]
-    return pd.DataFrame(np.concatenate(blocks), index=labels, columns=columns)
+    return pd.DataFrame(np.concatenate(blocks), index=labels_of(draws), columns=columns)

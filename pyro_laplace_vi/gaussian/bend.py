@@ -1,0 +1,51 @@
+"""An invertible bend of a Gaussian: skew in each coordinate, and spreads that follow the scales."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# The mean of sqrt(1 + z^2) for a standard normal. Subtracting it keeps the mean where it was.
+OFFSET = 1.3545
+
+
+class Bend(NamedTuple):
+    """With all of `weights` zero, the identity. They act about `centre`, in units of `unit`."""
+
+    centre: Tensor
+    unit: Tensor
+    is_scale: Tensor
+    """The coordinates on which the spread of the others may depend."""
+    weights: Tensor
+
+    @staticmethod
+    def size(is_scale: Tensor) -> int:
+        return len(is_scale) + int(is_scale.sum() * (~is_scale).sum())
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The bent rows, and the log Jacobian of each."""
+        z = (x - self.centre) / self.unit
+        root, log_spreads = torch.hypot(z, torch.ones_like(z)), self._log_spreads(z)
+        bent = (z + self._skew * (root - OFFSET)) * log_spreads.exp()
+        log_jacobian = (self._skew * z / root).log1p() + log_spreads
+        return self.centre + self.unit * bent, log_jacobian.sum(-1)
+
+    def inverse(self, x: Tensor) -> Tensor:
+        bent = (x - self.centre) / self.unit
+        # The scales are only skewed, so they can be recovered first.
+        log_spreads = self._log_spreads(self._unskewed(bent))
+        return self.centre + self.unit * self._unskewed(bent / log_spreads.exp())
+
+    @property
+    def _skew(self) -> Tensor:
+        return self.weights[: len(self.centre)].tanh()
+
+    def _unskewed(self, bent: Tensor) -> Tensor:
+        shifted, rest = bent + self._skew * OFFSET, 1 - self._skew**2
+        return (shifted - self._skew * (shifted**2 + rest).sqrt()) / rest
+
+    def _log_spreads(self, z: Tensor) -> Tensor:
+        pairs = self.is_scale[:, None] & ~self.is_scale
+        coupling = z.new_zeros(pairs.shape).masked_scatter(pairs, self.weights[len(self.centre) :])
+        # A spread levels off where a scale is large and the data take over, so this does too.
+        return 3 * torch.tanh(z / 3) @ coupling

@@ -1,0 +1,1 @@
+"""What a fit leaves: draws, tables, diagnostics, plots and files."""

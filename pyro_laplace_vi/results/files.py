@@ -1,0 +1,114 @@
+"""A result as one file, in the format of a checkpoint's files."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import pyro
+import torch
+
+from ..errors import CheckpointError
+from ..fitting.history import History, Step
+from ..fitting.identity import describe, matches
+from ..fitting.preparation import prepare
+from ..fitting.status import Status
+from ..guides.base import BaseGuide
+from ..guides.gaussian import AutoFullCovariance, AutoMeanField
+from ..guides.laplace import AutoLaplaceFamily
+from ..guides.nested import AutoNestedLaplace
+from ..roms.surrogate import Surrogate
+from ..simulators.ledger import Ledger
+from ..simulators.signature import Signature
+from ..storage import archive
+from ..target.program import Model, Program
+from ..target.seeding import seeded
+from .diagnosis import Diagnosis
+from .evidence import Evidence
+from .result import Result
+
+_GUIDES = {
+    guide.__name__: guide
+    for guide in (AutoFullCovariance, AutoMeanField, AutoLaplaceFamily, AutoNestedLaplace)
+}
+
+
+def save(result: Result, path: str | os.PathLike[str]) -> None:
+    guide, evidence = result.guide, result._evidence
+    surrogate = evidence.surrogate
+    content = {
+        "model": describe(evidence.target, guide),
+        "outputs": [call.outputs for call in guide.layout.calls],
+        "guide": [type(guide).__name__, guide.options()],
+        "values": guide.all_leaves(),
+        "steps": [vars(step) for step in result.history],
+        "outcome": [result.status, result.message, result.reason],
+        "counts": [result.num_runs, result.num_crashes, result.num_failures],
+        "seed": result._seed,
+        "diagnosis": result.diagnosis and vars(result.diagnosis),
+        "runs": surrogate and [rom.batches for rom in surrogate.roms],
+        "last_batch": evidence.last_batch,
+    }
+    archive.write(Path(path), content)
+
+
+def load(
+    path: str | os.PathLike[str],
+    model: Model,
+    *args: Any,
+    model_kwargs: dict[str, Any] | None = None,
+    guide: BaseGuide | None = None,
+) -> Result:
+    """Read what `Result.save` wrote, for the same model and data. No simulator is run.
+
+    :param guide: A new guide, built as the fitted one was. It is needed only if that was given a
+        function of the user's, which a file cannot hold.
+    """
+    saved = archive.read(Path(path))
+    if "outcome" not in saved:
+        raise CheckpointError(f"{path} is not a saved result. Resume a checkpoint with fit().")
+    name, options = saved["guide"]
+    if guide is None and (options is None or name not in _GUIDES):
+        raise CheckpointError(
+            f"{path} was fitted with a customised {name}. Pass a new one as guide=."
+        )
+    ledger = _Examples(saved)
+    with seeded(0), pyro.settings.context(module_local_params=False), ledger.open():
+        program = Program(model, args, model_kwargs or {})
+        guide, target, _ = prepare(
+            program, guide or _GUIDES[name](model, **options), may_nest=False
+        )
+    history, origin = History(guide, ledger), guide.gaussian()
+    difference = matches(saved["model"], target, guide)
+    if difference is not None or saved["values"].keys() != history.values.keys():
+        raise CheckpointError(f"{path} is from another fit: {difference or 'its guide differs'}.")
+    history.values = saved["values"]
+    history.restore()
+    ledger.num_runs, ledger.num_crashes, ledger.num_failures = saved["counts"]
+    evidence = Evidence(
+        target, origin, last_batch=saved["last_batch"] and tuple(saved["last_batch"])
+    )
+    if saved["runs"]:
+        evidence.surrogate = Surrogate(target)
+        for rom, batches in zip(evidence.surrogate.roms, saved["runs"]):
+            rom.batches = [tuple(batch) for batch in batches]
+        evidence.surrogate.train(guide.gaussian())
+    status, message, reason = saved["outcome"]
+    steps = [Step(**step) for step in saved["steps"]]
+    diagnosis = saved["diagnosis"] and Diagnosis(**saved["diagnosis"])
+    return Result(
+        guide, Status(status), message, reason, steps, ledger, evidence, saved["seed"], diagnosis
+    )
+
+
+class _Examples(Ledger):
+    """Answers the one run of each call that inspecting a model takes, which needs only shapes."""
+
+    def __init__(self, saved: dict[str, Any]) -> None:
+        super().__init__()
+        self.examples = list(zip(saved["outputs"], saved["model"]["examples"]))
+
+    def example(self, index: int) -> tuple[Signature, torch.Tensor] | None:
+        if index >= len(self.examples):
+            return None
+        signature, outputs = self.examples[index]
+        return Signature.from_json(signature), outputs

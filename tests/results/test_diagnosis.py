@@ -1,0 +1,136 @@
+import warnings
+
+import arviz
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.infer import MCMC, NUTS
+from pyro.infer.reparam import NeuTraReparam
+
+from benchmarks.problems.in_pyro import load_posterior
+from benchmarks.scores import NUM_DRAWS, draw_errors
+from pyro_laplace_vi import (
+    AutoFullCovariance,
+    AutoMeanField,
+    ConvergenceWarning,
+    PoorFitWarning,
+    ScoreELBO,
+    Simulator,
+)
+from pyro_laplace_vi.results.importance import pareto_smoothed
+from tests.fitting.test_accuracy import POSTERIORDB, needs_posteriordb
+from tests.fitting.test_black_box import decay, decay_model, numpy_decay
+from tests.guides.test_nested import centred
+from tests.models import fit, flat, regression, regression_data, regression_evidence
+
+
+def bimodal():
+    x = flat("x", 2)
+    modes = dist.Normal(torch.tensor([[5.0, 1.0], [-2.0, 7.0]]), 0.5).log_prob(x).sum(-1)
+    pyro.factor("density", modes.logsumexp(0))
+
+
+def funnel():
+    v = pyro.sample("v", dist.Normal(0.0, 3.0))
+    pyro.sample("x", dist.Normal(0.0, (v / 2).exp()).expand([9]).to_event(1))
+
+
+@pytest.mark.parametrize("spread", [0.3, 1.0, 1.5])
+def test_smoothing_agrees_with_arviz(spread):
+    log_ratios = spread * torch.randn(3000)
+    expected, expected_k = arviz.psislw(log_ratios.numpy().copy())
+    weights, k = pareto_smoothed(log_ratios)
+    assert k == pytest.approx(expected_k, abs=0.02)
+    assert weights.numpy() == pytest.approx(np.exp(expected), rel=0.05)
+
+
+def test_a_good_fit_passes_and_gives_the_evidence():
+    data = regression_data()
+    with warnings.catch_warnings(action="error"):
+        diagnosis = fit(regression, *data).diagnose()
+    assert diagnosis.converged and diagnosis.adequate
+    assert diagnosis.ess == pytest.approx(diagnosis.num_draws)
+    assert diagnosis.log_evidence == pytest.approx(regression_evidence(*data))
+
+
+def test_the_evidence_is_above_the_elbo_and_within_its_error():
+    diagnosis = fit(lambda: pyro.sample("x", dist.Gamma(3.0, 1.0))).diagnose()
+    assert diagnosis.elbo < -3 * diagnosis.elbo_se
+    assert abs(diagnosis.log_evidence) < 3 * diagnosis.log_evidence_se < 0.05
+
+
+@pytest.mark.parametrize(
+    ("model", "args", "guide", "advice"),
+    [
+        (bimodal, (), AutoFullCovariance, "another, at other values of 'x'"),
+        (funnel, (), AutoFullCovariance, "poor match"),
+        (regression, regression_data(correlation=0.98), AutoMeanField, "ignores correlations"),
+    ],
+)
+def test_fit_warns_of_a_poor_family_though_it_converged(model, args, guide, advice):
+    with pytest.warns(PoorFitWarning, match=advice):
+        diagnosis = fit(model, *args, guide=guide(model)).diagnose()
+    assert (diagnosis.converged, diagnosis.adequate) == (True, False)
+
+
+def test_the_nested_guide_cures_the_funnel():
+    result = fit(funnel)
+    assert result.diagnose().adequate
+    assert result.summary().sd["v"] == pytest.approx(3, rel=0.02)
+
+
+def test_an_unfinished_fit_is_a_separate_verdict():
+    with pytest.warns(ConvergenceWarning):
+        diagnosis = fit(regression, *regression_data(), max_steps=1).diagnose()
+    assert (diagnosis.converged, diagnosis.adequate) == (False, True)
+    assert "max_steps" in diagnosis.verdict
+
+
+@pytest.mark.parametrize("options", [dict, lambda: {"loss": ScoreELBO()}])
+def test_with_a_simulator_it_spends_runs_only_when_asked(options):
+    solve = Simulator(numpy_decay)
+    result, truth = fit(decay_model(solve), **options()), fit(decay_model(decay)).diagnose()
+    assert result.diagnose().log_evidence == pytest.approx(truth.log_evidence, abs=0.15)
+    assert solve.num_runs == result.num_runs
+    assert result.diagnose(num_runs=128).num_draws == 128 == solve.num_runs - result.num_runs
+
+
+def test_resampling_recovers_skew():
+    result, exact = fit(lambda: pyro.sample("x", dist.Gamma(2.0, 1.0))), 2**0.5
+    plain, resampled = (result.summary(resample=r).sd["x"] for r in (False, True))
+    assert abs(resampled - exact) < 0.06 < 0.1 < abs(plain - exact)
+
+
+def test_resampling_works_on_nested_guides_and_roms():
+    solve = Simulator(numpy_decay)
+    for model in (centred, decay_model(solve)):
+        result = fit(model)
+        plain, resampled = result.summary(), result.summary(resample=True)
+        assert 0 < ((plain - resampled)["mean"] / plain.sd).abs().max() < 0.2
+    assert solve.num_runs == result.num_runs
+
+
+def test_hopeless_resampling_warns():
+    result = fit(funnel, guide=AutoFullCovariance(funnel))
+    with pytest.warns(PoorFitWarning, match="unreliable"):
+        result.sample(1000, resample=True)
+
+
+@needs_posteriordb
+@pytest.mark.parametrize("name", ["mesquite", "garch"])
+def test_resampled_reference_posteriors(name):
+    model, args, reference = load_posterior(POSTERIORDB, name)
+    assert max(draw_errors(fit(model, *args).sample(NUM_DRAWS, resample=True), reference)) < 0.1
+
+
+def test_the_hand_over_to_nuts():
+    def model():
+        pyro.sample("x", dist.Gamma(2.0, 1e-3))
+
+    neutra = NeuTraReparam(fit(model).guide.requires_grad_(False))
+    mcmc = MCMC(NUTS(neutra.reparam(model)), 400, 100, disable_progbar=True)
+    mcmc.run()
+    (z,) = mcmc.get_samples().values()
+    assert neutra.transform_sample(z)["x"].mean().item() == pytest.approx(2000, rel=0.2)

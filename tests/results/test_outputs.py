@@ -1,0 +1,156 @@
+"""ArviZ, plots, HTML and files."""
+
+import pickle
+import subprocess
+import sys
+
+import arviz
+import matplotlib
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from torch.testing import assert_close
+
+from pyro_laplace_vi import (
+    AutoFullCovariance,
+    AutoLaplaceFamily,
+    AutoMeanField,
+    AutoNestedLaplace,
+    CheckpointError,
+    Simulator,
+    load,
+)
+from tests.fitting.test_black_box import decay_model, numpy_decay
+from tests.guides.test_nested import Y, centred, users_mode
+from tests.models import NOISE, fit, regression, regression_data, regression_posterior
+
+matplotlib.use("agg")
+
+
+def test_arviz_gets_plates_as_dims():
+    data = fit(centred).to_arviz(400)
+    assert data.posterior["alpha"].dims == ("chain", "draw", "groups")
+    assert data.log_likelihood["y"].dims == ("chain", "draw", "rows")
+    assert data.observed_data["y"].dims == ("rows",)
+    expected = dist.Normal(torch.as_tensor(data.posterior["alpha"].values)[..., 0], 1.0).log_prob(
+        Y[0]
+    )
+    assert data.log_likelihood["y"].values[..., 0] == pytest.approx(expected.numpy())
+    assert arviz.summary(data).r_hat.max() < 1.05
+    assert arviz.plot_forest(data).size
+
+
+def test_loo_matches_the_closed_form():
+    x, y = regression_data()
+    exact = 0.0
+    for i in range(len(y)):
+        rest = regression_posterior(x[torch.arange(40) != i], y[torch.arange(40) != i])
+        sd = (x[i] @ rest.covariance_matrix @ x[i] + NOISE**2).sqrt()
+        exact += dist.Normal(x[i] @ rest.mean, sd).log_prob(y[i]).item()
+    assert arviz.loo(fit(regression, x, y).to_arviz(4000)).elpd_loo == pytest.approx(exact, abs=0.2)
+
+
+def test_arviz_with_masks_events_and_enumeration():
+    def model():
+        mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+        pyro.factor("penalty", -(mean**2))
+        pyro.sample("joined", dist.Normal(mean, 1.0).expand([3]).to_event(1), obs=Y[:3])
+        with pyro.plate("rows", 4):
+            z = pyro.sample("z", dist.Bernoulli(0.5), infer={"enumerate": "parallel"})
+            with pyro.poutine.mask(mask=torch.arange(4) > 0):
+                pyro.sample("y", dist.Normal(mean * z, 1.0), obs=Y[:4])
+
+    data = fit(model).to_arviz(40)
+    assert set(data.log_likelihood) == {"joined", "y"}
+    assert data.log_likelihood["joined"].shape == (4, 10, 3)
+    assert data.posterior["z"].dims[-1] == "rows"
+    assert np.isnan(data.observed_data["y"].values).tolist() == [True, False, False, False]
+
+
+def test_arviz_spends_no_runs_unless_asked():
+    solve = Simulator(numpy_decay)
+    result = fit(decay_model(solve))
+    assert "log_likelihood" not in result.to_arviz(8).groups()
+    assert result.to_arviz(8, log_likelihood=True).log_likelihood["y"].shape == (4, 2, 12)
+    assert solve.num_runs == result.num_runs + 8
+
+
+@pytest.mark.parametrize(
+    ("module", "method"), [("arviz", "to_arviz"), ("matplotlib.pyplot", "plot")]
+)
+def test_a_missing_extra_gives_the_install_command(monkeypatch, module, method):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=f"pip install .?{module.split('.')[0]}"):
+        getattr(fit(centred), method)()
+
+
+def test_names_stay_text_in_plots_and_html(tmp_path):
+    result = fit(lambda: pyro.sample(r"<b>$\oops$", dist.Normal(0.0, 1.0)))
+    result.plot().savefig(tmp_path / "plot.png")
+    assert "&lt;b&gt;" in result._repr_html_()
+    assert "<b>" not in result._repr_html_()
+
+
+def test_the_plot_has_all_its_panels():
+    titles = {panel.get_title() for panel in fit(centred).plot().axes}
+    assert {"Convergence", "Correlations", "tau", "alpha[0]"} < titles
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        AutoFullCovariance,
+        AutoMeanField,
+        lambda model: AutoLaplaceFamily(model, psi="site"),
+        AutoNestedLaplace,
+        lambda model: AutoNestedLaplace(model, global_covariance="schur"),
+    ],
+)
+def test_a_saved_result_loads_whole(tmp_path, make):
+    result = fit(centred, Y, guide=make(centred))
+    result.save(tmp_path / "result")
+    pyro.clear_param_store()
+    for twin in (load(tmp_path / "result", centred, Y), pickle.loads(pickle.dumps(result))):
+        assert_close(twin.sample(5, seed=1), result.sample(5, seed=1), atol=1e-3, rtol=0)
+        assert (twin.status, twin.reason, twin.diagnosis) == (
+            result.status,
+            result.reason,
+            result.diagnosis,
+        )
+        assert [step.elbo for step in twin.history] == [step.elbo for step in result.history]
+    with pytest.raises(CheckpointError, match="data, priors or likelihood differ"):
+        load(tmp_path / "result", centred, Y + 0.01)
+
+
+def test_a_customised_guide_must_be_passed_again(tmp_path):
+    def make():
+        return AutoNestedLaplace(centred, conditional_mode=users_mode)
+
+    result = fit(centred, guide=make())
+    result.save(tmp_path / "result")
+    with pytest.raises(CheckpointError, match="guide="):
+        load(tmp_path / "result", centred)
+    assert_close(
+        load(tmp_path / "result", centred, guide=make()).guide.median(), result.guide.median()
+    )
+
+
+LOAD = """
+import sys, torch
+torch.set_default_dtype(torch.float64)
+from pyro_laplace_vi import Simulator, load
+from tests.fitting.test_black_box import decay_model, numpy_decay
+solve = Simulator(numpy_decay)
+result = load(sys.argv[1], decay_model(solve))
+print(result.summary(resample=True).sd["noise"], result.num_runs, solve.num_runs)
+"""
+
+
+def test_a_simulator_fit_loads_in_a_new_process_without_a_run(tmp_path):
+    result = fit(decay_model(Simulator(numpy_decay)))
+    result.save(tmp_path / "result")
+    output = subprocess.check_output([sys.executable, "-c", LOAD, tmp_path / "result"], text=True)
+    expected = [result.summary(resample=True).sd["noise"], result.num_runs, 0]
+    assert list(map(float, output.split())) == pytest.approx(expected, rel=0.01)
