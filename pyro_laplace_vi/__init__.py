@@ -1,10 +1,10 @@
 """Accurate posteriors for Pyro models, with no tuning."""
 
+from .driver import fit
 from .elbo.multifidelity import MultifidelityELBO
 from .elbo.pathwise import PathwiseELBO
 from .elbo.score import ScoreELBO
 from .errors import CheckpointError, ConvergenceWarning, ModelError, PoorFitWarning, SimulatorError
-from .fitting.fit import fit
 from .fitting.history import Step
 from .fitting.status import Status
 from .gaussian.corrections import diagonal_dominance

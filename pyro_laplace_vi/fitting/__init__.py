@@ -1,1 +1,1 @@
-"""`fit`: a start, a stopping rule and a result around the ordinary SVI step."""
+"""What `fit` puts around the ordinary SVI step: a choice of parts, a start and a stopping rule."""

@@ -11,6 +11,7 @@ from .descent import Report
 
 # The history keeps Cholesky factors while they total no more numbers than this: 256 MB.
 MAX_HISTORY_NUMBERS = 2**25
+MAX_DIAGONAL_MATRIX_DIM = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +31,7 @@ class Step:
     loc: Tensor = field(repr=False)
     sd: Tensor = field(repr=False)
     scale_tril: Tensor | None = field(repr=False)
-    """None once the factors would take over 256 MB."""
+    """None once the factors would take over 256 MB, and for a large mean-field guide."""
 
 
 class History:
@@ -44,7 +45,8 @@ class History:
     def record(self, report: Report) -> Step:
         q = self.guide.gaussian()
         room = q.dim**2 * (len(self.steps) + 1) <= MAX_HISTORY_NUMBERS
-        scale_tril = q.scale_tril if room else None
+        worthwhile = q.factor.dim() == 2 or q.dim <= MAX_DIAGONAL_MATRIX_DIM
+        scale_tril = q.scale_tril if room and worthwhile else None
         step = Step(len(self.steps) + 1, *report[:5], self.ledger.num_runs, q.loc, q.sd, scale_tril)
         self.steps, self.values = [*self.steps, step], self._snapshot()
         self.ledger.save(self)

@@ -94,8 +94,8 @@ class Route:
         if not guide.is_sound():
             raise Unsound(
                 f"Near the posterior, the locals {guide.local_sites} are not independent, not "
-                "twice differentiable, or not held in place by a proper prior. Give them one, or use "
-                "AutoFullCovariance."
+                "twice differentiable, or not held in place by a proper prior. Give them one, or "
+                "use AutoFullCovariance."
             )
         loss = self._pathwise_loss(start)
         for report in self._descend(loss, origin):

@@ -9,13 +9,19 @@ from torch import Tensor
 MAX_SOBOL_DIM = 64
 
 
-def standard_normal(count: int, like: Tensor, *, sobol: bool = True) -> Tensor:
-    """`count` rows as long as `like`, each one exactly standard normal."""
+def standard_normal(
+    count: int, like: Tensor, *, sobol: bool = True, shuffled: bool = False
+) -> Tensor:
+    """`count` rows as long as `like`, each one exactly standard normal.
+
+    Every n-th row of a Sobol sequence is a biased sample, unless the rows are `shuffled`.
+    """
     dim = like.shape[-1]
     if not sobol or dim > MAX_SOBOL_DIM:
         return torch.randn(count, dim, dtype=like.dtype, device=like.device)
     engine = torch.quasirandom.SobolEngine(dim, scramble=True)
     uniform = engine.draw(count, dtype=torch.float64).clamp(2.0**-31, 1 - 2.0**-31)
+    uniform = uniform[torch.randperm(count)] if shuffled else uniform
     return torch.special.ndtri(uniform).to(like)
 
 

@@ -19,9 +19,10 @@ from torch.distributions import constraints
 from ..gaussian.draws import standard_normal
 from ..gaussian.estimate import Estimate
 from ..gaussian.families import Gaussian
-from ..target.inspection import InitFn, inspect
+from ..target.inspection import inspect
 from ..target.layout import Layout, Site
 from ..target.program import Model, Program
+from ..target.prototype import InitFn
 from ..target.replay import Message
 from ..target.seeding import seeded
 from ..target.supports import bijection

@@ -13,8 +13,8 @@ from ..errors import ModelError
 from ..gaussian.estimate import Estimate
 from ..gaussian.families import DiagonalGaussian, FullGaussian, Gaussian, diagonal, product
 from ..gaussian.svec import SQRT2
-from ..target.inspection import InitFn
 from ..target.program import Model, Program, as_tensor
+from ..target.prototype import InitFn
 from .base import BaseGuide
 
 MAX_DENSE_DIM = 3000

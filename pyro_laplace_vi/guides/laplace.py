@@ -23,8 +23,8 @@ from ..gaussian.estimate import Estimate
 from ..gaussian.families import DiagonalGaussian, FullGaussian, Gaussian
 from ..gaussian.svec import SQRT2
 from ..target.hessians import information, slope
-from ..target.inspection import InitFn
 from ..target.program import Model, Program
+from ..target.prototype import InitFn
 from ..target.target import Target
 from .base import BaseGuide
 from .gaussian import check_dense

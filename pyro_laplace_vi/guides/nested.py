@@ -2,29 +2,31 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.distributions import constraints
 from pyro.infer.autoguide import init_to_median
 from pyro.nn.module import pyro_method
 from torch import Tensor
 
 from ..errors import ModelError, require_choice
-from ..gaussian.arrowhead import log_det, times
 from ..gaussian.bend import Bend
-from ..gaussian.families import LOG_2PI, DiagonalGaussian, Gaussian
-from ..gaussian.paths import divergence
+from ..gaussian.families import DiagonalGaussian, Gaussian
 from ..nesting.conditional import Conditional, Locals, Recipe
+from ..nesting.given_mode import ModeFn, given_mode
 from ..nesting.marginal import Marginal
 from ..nesting.structure import Blocks, are_independent, find_blocks
-from ..nesting.table import Table, no_rows, tabulate
-from ..target.inspection import InitFn
+from ..nesting.table import Cover, Table, no_rows, tabulate
+from ..nesting.transform import Nesting
 from ..target.layout import Site
 from ..target.program import Model, Program
+from ..target.prototype import InitFn
 from ..target.seeding import seeded
-from ..target.supports import bijection, is_real
+from ..target.supports import is_real
 from ..target.target import Target
 from .base import BaseGuide
 from .gaussian import AutoFullCovariance, check_dense
@@ -39,12 +41,8 @@ from .training import (
 )
 
 Covariance = Literal["free", "schur"]
-ModeFn = Callable[..., dict[str, Tensor]]
 
-# The table is renewed when the globals have moved this many nats: in training, and for use.
-TRAINING_DRIFT = 2.0
-FINAL_DRIFT = 0.01
-# While the model's own params are being trained, it is also renewed after this many steps.
+# While the model's own params are being trained, the table is renewed after this many steps.
 PARAM_INTERVAL = 25
 # Draws come from exact solves, if the data are at hand, when the table's error is above this.
 MAX_TABLE_ERROR = 0.15
@@ -97,8 +95,8 @@ class AutoNestedLaplace(BaseGuide):
         """A split that `fit` has already found and checked."""
         self._conditional: Conditional | None = None
         self._table: Table | None = None
-        self._tabulated_for: tuple[Gaussian, float] | None = None
-        self._table_age = 0
+        self._cover: Cover | None = None
+        self._steps = 0
         self._trains_bend = False
 
     @property
@@ -119,28 +117,31 @@ class AutoNestedLaplace(BaseGuide):
             whole, self.blocks = self.found or self._find(start, program)
         self._add_memory("blocks", self.blocks.index)
         self._add_memory("table", no_rows(len(self.blocks.globals), self.blocks.index.shape, start))
-        self._add_param(
-            "psi", start.new_full(self.blocks.index.shape[1:], INIT_PSI), dist.constraints.positive
-        )
-        centre = start[self.blocks.globals]
+        names, centre = self.blocks.site_names(self.layout), start[self.blocks.globals]
+        self._noisy = start.new_tensor([n not in self.nuisance for n in names] or [1]).bool()
+        self._add_param("psi", start.new_full(self._noisy.shape, INIT_PSI), constraints.positive)
         constrained = [not is_real(site.support) for site in self.layout.sites.values()]
-        is_scale = torch.tensor(constrained).repeat_interleave(torch.tensor(self.layout.sizes))
-        self._is_scale = is_scale.to(start.device)[self.blocks.globals] & (
-            len(centre) <= MAX_BEND_DIM
+        sizes = torch.tensor(self.layout.sizes, device=start.device)
+        is_scale = (
+            start.new_tensor(constrained).bool().repeat_interleave(sizes)[self.blocks.globals]
         )
+        self._is_scale = is_scale & (len(centre) <= MAX_BEND_DIM)
         self._add_param("bend", centre.new_zeros(Bend.size(self._is_scale)))
         self._add_memory("bend_frame", torch.stack([centre, torch.ones_like(centre)]))
+        self._build_outer(centre, program, whole)
+
+    def _build_outer(self, centre: Tensor, program: Program, whole: Target | None) -> None:
         sites = {n: site for n, site in self.layout.sites.items() if n not in self.local_sites}
         outer: Any = self.outer
         outer.layout, outer.latent_dim = replace(self.layout, sites=sites), len(self.blocks.globals)
         outer.prototype_trace, self.found = pyro.poutine.Trace(), None
         check_dense(outer)
         if not self.uses_schur:
-            outer._create_params(start[self.blocks.globals], program)
+            outer._create_params(centre, program)
             return
         if self.local_sites:
             outer.information_of = _schur_information
-        outer.start_at(start[self.blocks.globals], whole and self._marginal_of(whole, None))
+        outer.start_at(centre, whole and self._marginal_of(whole, None))
 
     def _find(self, start: Tensor, program: Program) -> tuple[Target, Blocks]:
         self.data.see(whole_program(self, program.args, program.kwargs), self.layout, start)
@@ -157,11 +158,7 @@ class AutoNestedLaplace(BaseGuide):
         return whole, blocks
 
     def _whole(self) -> Target:
-        if (
-            whole := self.data.whole(
-                self.recall("start") if "table" in self.memory else self.memory["start"].leaf
-            )
-        ) is None:
+        if (whole := self.data.whole(self.memory["start"].leaf.detach())) is None:
             raise ModelError(
                 f"{type(self).__name__} solves for the locals on all rows. Pass the model all the "
                 "data, and subsample with a plate's subsample_size."
@@ -171,16 +168,10 @@ class AutoNestedLaplace(BaseGuide):
     def _conditional_on(self, whole: Target) -> Conditional:
         known = self._conditional
         if known is None or not known.target.program.is_same_data(whole.program):
-            names = self.blocks.site_names(self.layout)
-            noisy = torch.tensor(
-                [name not in self.nuisance for name in names], device=self.blocks.index.device
-            )
-            mode = self._users_mode if self.conditional_mode else None
-            recipe = Recipe(self.refine, noisy, self._psi, mode)
-            known = self._conditional = Conditional(
-                whole, self.blocks, recipe, self.recall("start")
-            )
-            self._tabulated_for = None
+            mode = self.conditional_mode and partial(given_mode, self.conditional_mode, self.blocks)
+            recipe = Recipe(self.refine, self._noisy, self._psi, mode)
+            known = Conditional(whole, self.blocks, recipe, self.centre())
+            self._conditional, self._cover = known, None
         known.target = whole
         return known
 
@@ -202,29 +193,6 @@ class AutoNestedLaplace(BaseGuide):
             self.remember(bend_frame=torch.stack([self.gaussian().loc, self.gaussian().sd]))
         self._trains_bend = True
         return True
-
-    def _users_mode(self, target: Target, globals_: Tensor) -> Tensor:
-        def values(point: Tensor, sites: Any) -> dict[str, Tensor]:
-            return {
-                n: bijection(sites[n].support)(u) for n, u in self.outer.layout.split(point).items()
-            }
-
-        def at_point(point: Tensor) -> Tensor:
-            sites, program = self.layout.sites, target.program
-            modes = self.conditional_mode(values(point, sites), *program.args, **program.kwargs)  # type: ignore[misc]
-            parts = [
-                site.flatten(bijection(site.support).inv(modes[name]))
-                if name in modes
-                else point.new_zeros(site.size)
-                for name, site in sites.items()
-            ]
-            if modes.keys() != set(self.local_sites):
-                raise ModelError(
-                    f"conditional_mode must return exactly the locals, {self.local_sites}."
-                )
-            return torch.cat(parts)[self.blocks.index]
-
-        return target.plan.batcher.map(at_point, globals_)
 
     def _marginal_of(self, target: Target, table: Any) -> Target:
         if not self.local_sites:
@@ -266,43 +234,33 @@ class AutoNestedLaplace(BaseGuide):
         )
 
     def refresh(self) -> None:
-        self._table_age += 1
-        overdue = self._table_age > PARAM_INTERVAL and bool(
-            self.data.target and self.data.target.params
-        )
-        if overdue:
-            self._tabulated_for = None
-        self._tabulate(TRAINING_DRIFT)
+        self._steps += 1
+        if self._steps % PARAM_INTERVAL == 0 and self.data.target and self.data.target.params:
+            self._cover = None
+        self._tabulate(final=False)
 
     def finish(self) -> None:
-        self._tabulated_for, self._trains_bend = None, False
-        self._tabulate(FINAL_DRIFT)
+        self._cover, self._trains_bend = None, False
+        self._tabulate(final=True)
 
-    def _tabulate(self, drift: float) -> None:
-        """Renew the table if the data are at hand and the globals have moved by `drift`."""
+    def _tabulate(self, *, final: bool) -> None:
+        """Renew the table, if the data are at hand and it no longer serves."""
         if self.data.target is None or not self.local_sites:
             return
-        conditional, q, final = (
-            self._conditional_on(self._whole()),
-            self.gaussian(),
-            drift == FINAL_DRIFT,
-        )
-        known = self._tabulated_for
-        if known and divergence(q, known[0]) < drift and not (final and known[1] < 0):
+        conditional, q = self._conditional_on(self._whole()), self.gaussian()
+        if self._cover is not None and self._cover.serves(q, final=final):
             return
         with seeded(0):
             table, error = tabulate(conditional, q, self._fixed_bend(), checked=final)
         if table is None:
             self._marginal_of(self._whole(), None).explain(q.loc, "near the guide's mean")
-        self._table, self._table_age = table, 0
-        self._tabulated_for = q, error if final else -1.0
+        self._table, self._cover = table, Cover(q, final, error)
         self.remember(table=table.rows, start=self.blocks.join(q.loc, table(q.loc[None]).loc[0]))
 
     def _locals(self, globals_: Tensor) -> Locals:
         if not self.local_sites:
-            return Locals(
-                globals_.new_zeros(len(globals_), 0, 1), globals_.new_zeros(len(globals_), 0, 1, 1)
-            )
+            none = globals_.new_zeros(len(globals_), 0, 1)
+            return Locals(none, none[..., None])
         rows = self.recall("table")
         if not len(rows):
             raise ModelError(f"This {type(self).__name__} was saved before it had been trained.")
@@ -310,30 +268,16 @@ class AutoNestedLaplace(BaseGuide):
             self._table = Table(rows, self.blocks.index.shape)
         return self._table(globals_)
 
-    def _place(
-        self, z: Tensor, q: Gaussian, locals_at: Callable[[Tensor], Locals]
-    ) -> tuple[Tensor, Tensor]:
-        """Standard normal rows to draws, and the log Jacobian of that."""
-        outer, noise = self.blocks.split(z)
-        globals_, log_bend = self._fixed_bend()(q.colour(outer))
-        found = locals_at(globals_)
-        noisy = z.new_tensor(
-            [n not in self.nuisance for n in self.blocks.site_names(self.layout)] or [1.0]
-        )
-        # The noise that nuisance sites do not use must not count in the density either.
-        unused = ((noise.square() + LOG_2PI) * (1 - noisy)).sum((-2, -1)) / 2
-        x = self.blocks.join(globals_, found.loc + times(found.factor, noise * noisy))
-        return x, q.log_det + log_bend + log_det(found.factor) - unused
+    def _nesting(self, outer: Gaussian, locals_at: Callable[[Tensor], Locals]) -> Nesting:
+        return Nesting(self.blocks, outer, self._fixed_bend(), locals_at, self._noisy)
 
     @torch.no_grad()
     def draw(self, z: Tensor) -> Tensor:
-        self._tabulate(FINAL_DRIFT)
-        if self._conditional and self._tabulated_for and self._tabulated_for[1] > MAX_TABLE_ERROR:
-            parts = z.split(self._conditional.target.plan.chunk)
-            return torch.cat(
-                [self._place(part, self.gaussian(), self._conditional.at)[0] for part in parts]
-            )
-        return self._place(z, self.gaussian(), self._locals)[0]
+        self._tabulate(final=True)
+        if self._conditional is None or not self._cover or self._cover.error <= MAX_TABLE_ERROR:
+            return self._nesting(self.gaussian(), self._locals)(z)
+        exact = self._nesting(self.gaussian(), self._conditional.at)
+        return torch.cat([exact(rows) for rows in z.split(self._conditional.target.plan.chunk)])
 
     def core_coordinates(self) -> Tensor:
         return self.blocks.globals
@@ -384,59 +328,25 @@ class AutoNestedLaplace(BaseGuide):
                 self.outer.data.use(marginal)
             self.refresh()
         else:
-            self._tabulate(FINAL_DRIFT)
+            self._tabulate(final=True)
         posterior = dist.TransformedDistribution(self.get_base_dist(), self._transform(marginal))
         return pyro.sample(f"_{self._pyro_name}_latent", posterior, infer={"is_auxiliary": True})
 
     @pyro_method
-    def _transform(self, marginal: Target | None) -> "_Nesting":
+    def _transform(self, marginal: Target | None) -> Nesting:
         self.announce_params()
-        return _Nesting(self, self.outer.live(marginal))
+        return self._nesting(self.outer.live(marginal), self._locals)
 
-    def get_transform(self, *args: Any, **kwargs: Any) -> "_Nesting":
-        self._tabulate(FINAL_DRIFT)
+    def get_transform(self, *args: Any, **kwargs: Any) -> Nesting:
+        self._tabulate(final=True)
         return self._transform(None)
 
     def __getstate__(self) -> dict[str, Any]:
         if self.prototype_trace is None:
             return super().__getstate__()
-        self._tabulate(FINAL_DRIFT)
-        unsaved = dict.fromkeys(["_conditional", "_table", "_tabulated_for", "conditional_mode"])
+        self._tabulate(final=True)
+        unsaved = dict.fromkeys(["_conditional", "_table", "_cover", "conditional_mode"])
         return super().__getstate__() | unsaved
-
-
-class _Nesting(dist.transforms.Transform):
-    """From standard normal vectors to the guide's flat unconstrained draws."""
-
-    domain = codomain = dist.constraints.real_vector
-    bijective = True
-
-    def __init__(self, guide: AutoNestedLaplace, outer: Gaussian) -> None:
-        super().__init__(cache_size=1)
-        self.guide, self.outer = guide, outer
-        self._last: tuple[Tensor, Tensor] | None = None
-
-    def _call(self, z: Tensor) -> Tensor:
-        x, log_jacobian = self.guide._place(
-            z.reshape(-1, z.shape[-1]).double(), self.outer, self.guide._locals
-        )
-        self._last = z, log_jacobian.view(z.shape[:-1])
-        return x.view(z.shape)
-
-    def _inverse(self, x: Tensor) -> Tensor:
-        blocks = self.guide.blocks
-        globals_, locals_ = blocks.split(x.reshape(-1, x.shape[-1]))
-        found = self.guide._locals(globals_)
-        offsets = (locals_ - found.loc)[..., None]
-        noise = torch.linalg.solve_triangular(found.factor, offsets, upper=False)[..., 0]
-        return blocks.join(
-            self.outer.whiten(self.guide._fixed_bend().inverse(globals_)), noise
-        ).view(x.shape)
-
-    def log_abs_det_jacobian(self, z: Tensor, x: Tensor) -> Tensor:
-        if self._last is None or self._last[0] is not z:
-            self._call(z)
-        return self._last[1]  # type: ignore[index]
 
 
 def _schur_information(marginal: Marginal, globals_: Tensor, basis: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ It needs neither the model nor its data, so a trained guide can be sampled, save
 """
 
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from ..gaussian.arrowhead import times
 from ..gaussian.bend import Bend
 from ..gaussian.draws import antithetic
 from ..gaussian.families import FullGaussian, Gaussian
+from ..gaussian.paths import divergence
 from ..roms.gp import regress
 from ..target.batching import NUMERICAL_ERRORS
 from .conditional import Conditional, Locals
@@ -21,8 +23,23 @@ SPREAD = 1.4
 # The most that any local's mean may be off, in its own sds, or its log sd: a root mean square.
 # The rows that measure it then join the table, which leaves the error several times smaller.
 TOLERANCE = 0.1
+# A table serves until the globals have moved this many nats: in training, and for use.
+TRAINING_DRIFT = 2.0
+FINAL_DRIFT = 0.01
 MAX_ROWS = 1024
 MAX_NUMBERS = 2**25
+
+
+class Cover(NamedTuple):
+    """The Gaussian on the globals that a table was made for."""
+
+    q: Gaussian
+    is_checked: bool
+    error: float
+
+    def serves(self, q: Gaussian, *, final: bool) -> bool:
+        drift = divergence(q, self.q)
+        return self.is_checked and drift < FINAL_DRIFT if final else drift < TRAINING_DRIFT
 
 
 class Table:

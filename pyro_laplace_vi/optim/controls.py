@@ -55,7 +55,7 @@ class Rate(Control):
     """A fixed learning rate, or one that follows the share of signal in the gradient.
 
     The share is the squared length of a running mean of unit gradients, whose memory grows as the
-    share falls (Ranganath et al., 2013). It is 1 while they agree and decays as 1 / t in noise.
+    share falls. It is 1 while they agree and decays as 1 / t in noise.
     """
 
     lr: float = 1.0

@@ -12,6 +12,10 @@ from ..guides.nested import AutoNestedLaplace
 from ..roms.surrogate import Surrogate
 from ..target.target import Target
 from .importance import Weighted, weigh
+from .modes import NUM_STARTS, OtherMode, heaviest_other_mode
+
+# Numbers that a check or a resampling that the user asks for may compute.
+THOROUGH_WORK = 2**30
 
 
 @dataclass(eq=False)
@@ -30,13 +34,27 @@ class Evidence:
             return guide.marginal(self.target)
         return None if self.surrogate is None else self.surrogate.target
 
-    def paid_for(self, guide: BaseGuide) -> Weighted:
-        q = guide.gaussian()
+    def draws(self, guide: BaseGuide, num_draws: int, num_runs: int, work: int) -> Weighted:
+        """New runs if any are asked for, else free draws if there are any, else the last runs."""
+        target, q = self.free_target(guide), guide.gaussian()
+        if num_runs and self.target.layout.calls:
+            return weigh(self.target, q, num_runs)
+        if target is not None and (self.last_batch is None or work == THOROUGH_WORK):
+            return weigh(
+                target,
+                q,
+                min(num_draws, max(target.plan.affordable(THOROUGH_WORK, num_draws), 256)),
+            )
         x, values = self.last_batch or (q.loc[None][:0], q.loc[:0])
         return Weighted(q.whiten(x), values - q.log_density(q.whiten(x)))
 
-    def bought(self, guide: BaseGuide, count: int) -> Weighted:
-        return weigh(guide.marginal(self.target), guide.gaussian(), count)
+    def other_mode(self, guide: BaseGuide, work: int) -> OtherMode | None:
+        """The search needs gradients far from the guide, where a ROM knows nothing."""
+        if self.target.layout.calls or self.last_batch is not None:
+            return None
+        target, q = guide.marginal(self.target), guide.gaussian()
+        cost = NUM_STARTS * (q.dim + 12) * (target.plan.work + q.dim**2) + target.plan.overhead
+        return heaviest_other_mode(target, q, self.origin) if cost <= work else None
 
     @torch.no_grad()
     def local_variance(self, guide: BaseGuide, count: int = 32) -> float:

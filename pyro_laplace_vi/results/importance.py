@@ -33,7 +33,7 @@ def weigh(target: Target, q: Gaussian, count: int, widening: float = 1.0) -> Wei
 def pareto_smoothed(log_ratios: Tensor) -> tuple[Tensor, float]:
     """Normalised weights whose upper tail follows a fitted Pareto law, and the shape k of that law.
 
-    This is PSIS (Vehtari et al., 2024), on Pyro's fit of the generalised Pareto distribution.
+    This is PSIS, on Pyro's fit of the generalised Pareto distribution.
     """
     count = len(log_ratios)
     size = math.ceil(min(count / 5, 3 * math.sqrt(count)))

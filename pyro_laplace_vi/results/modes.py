@@ -43,5 +43,5 @@ def heaviest_other_mode(target: Target, q: Gaussian, origin: Gaussian) -> OtherM
             found.append((other, float(ratios.mean())))
     if not found:
         return None
-    other, log_mass = max(found, key=lambda pair: pair[1])
-    return OtherMode(log_mass, int(((other.loc - q.loc) / q.sd).abs().argmax()))
+    heaviest, log_mass = max(found, key=lambda pair: pair[1])
+    return OtherMode(log_mass, int(((heaviest.loc - q.loc) / q.sd).abs().argmax()))

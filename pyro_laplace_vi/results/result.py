@@ -13,34 +13,26 @@ from torch import Tensor
 from ..errors import PoorFitWarning, require_positive
 from ..fitting.history import Step
 from ..fitting.status import Status
-from ..gaussian.draws import standard_normal
 from ..guides.base import BaseGuide
 from ..simulators.ledger import Ledger
 from ..target.seeding import seeded
-from ..target.values import site_values
 from .diagnosis import Diagnosis, judge
-from .evidence import Evidence
-from .importance import are_reliable, pareto_smoothed, resampled, weigh
+from .evidence import THOROUGH_WORK, Evidence
 from .inference_data import CHAINS, to_inference_data
-from .modes import NUM_STARTS, heaviest_other_mode
 from .plots import MAX_CORRELATED, plot_fit
+from .sampling import MAX_NUMBERS, draw_sites
 from .summary import labels_of, summarise
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# The most numbers that one call returns: 4 GB in float64.
-MAX_SAMPLE_NUMBERS = 2**29
 # Unless they are named, larger derived sites are left out of a summary.
 MAX_SUMMARY_ENTRIES = 1000
 # A summary takes fewer draws rather than hold more numbers than this.
 MAX_SUMMARY_NUMBERS = 2**25
-DRAWN_AT_ONCE = 2**22
 # Numbers that the check inside `fit` may compute: for its draws, and for each step toward a mode.
 QUICK_WORK = 2**23
 QUICK_SEARCH_WORK = 2**19
-# The same for a check or a resampling that the user asks for.
-THOROUGH_WORK = 2**30
 
 
 @dataclass(eq=False, repr=False)
@@ -102,7 +94,7 @@ class Result:
         layout = self.guide.layout
         names = [*layout.sites, *layout.free_derived] if sites is None else sites
         with seeded(seed):
-            return self._draw(num_samples, names, resample)
+            return draw_sites(self.guide, self._evidence, num_samples, names, resample=resample)
 
     def summary(
         self,
@@ -118,8 +110,7 @@ class Result:
         :param resample: As for `sample`.
         """
         names = self._small_sites() if sites is None else sites
-        if num_samples is None:
-            num_samples = min(max(MAX_SUMMARY_NUMBERS // self.guide.latent_dim, 256), 4096)
+        num_samples = self._usual_count() if num_samples is None else num_samples
         return summarise(self.sample(num_samples, sites=names, resample=resample, seed=0))
 
     def diagnose(self, num_draws: int = 4096, *, num_runs: int = 0) -> Diagnosis:
@@ -141,7 +132,7 @@ class Result:
         target, count = self._evidence.target, CHAINS * -(-num_samples // CHAINS)
         if log_likelihood is None:
             log_likelihood = (
-                not target.layout.calls and count * target.layout.num_observed <= MAX_SAMPLE_NUMBERS
+                not target.layout.calls and count * target.layout.num_observed <= MAX_NUMBERS
             )
         points: list[Tensor] = []
         with seeded(0):
@@ -149,7 +140,9 @@ class Result:
                 *self._small_sites(),
                 *(n for n in target.layout.enumerated if n in target.layout.free_derived),
             ]
-            draws = self._draw(count, names, False, points if log_likelihood else None)
+            draws = draw_sites(
+                self.guide, self._evidence, count, names, points=points if log_likelihood else None
+            )
             return to_inference_data(
                 target, draws, target.solved(torch.cat(points)) if points else None
             )
@@ -161,7 +154,7 @@ class Result:
         """
         latents = self.guide.layout.sites
         sites = sorted(latents, key=lambda name: latents[name].size) if sites is None else sites
-        count = min(max(MAX_SUMMARY_NUMBERS // self.guide.latent_dim, 256), 4096)
+        count = self._usual_count()
         draws = self.sample(count, sites=sites, seed=0)
         columns = torch.cat([value.reshape(count, -1).double() for value in draws.values()], 1)
         varying = (columns != columns[0]).any(0).nonzero()[:MAX_CORRELATED, 0]
@@ -187,34 +180,16 @@ class Result:
                 warnings.warn(self.diagnosis.verdict, PoorFitWarning, stacklevel=3)
 
     def _diagnose(self, num_draws: int, num_runs: int, work: int) -> Diagnosis:
-        guide, evidence, other = self.guide, self._evidence, None
-        target, q = evidence.free_target(guide), guide.gaussian()
+        guide, evidence = self.guide, self._evidence
         with seeded(0):
-            if num_runs and evidence.target.layout.calls:
-                draws = evidence.bought(guide, num_runs)
-            elif target is None or (evidence.last_batch and work < THOROUGH_WORK):
-                draws = evidence.paid_for(guide)
-            else:
-                draws = weigh(
-                    target,
-                    q,
-                    min(num_draws, max(target.plan.affordable(THOROUGH_WORK, 2**20), 256)),
-                )
-            # A ROM knows nothing of the places where other modes could be.
-            if target is not None and not target.layout.calls and evidence.last_batch is None:
-                cost = (
-                    NUM_STARTS * (q.dim + 12) * (target.plan.work + q.dim**2) + target.plan.overhead
-                )
-                other = heaviest_other_mode(target, q, evidence.origin) if cost <= work else None
-            variance = evidence.local_variance(guide)
-        return judge(
-            guide,
-            draws,
-            converged=self.converged,
-            message=self.message,
-            other_mode=other,
-            local_variance=variance,
-        )
+            return judge(
+                guide,
+                evidence.draws(guide, num_draws, num_runs, work),
+                converged=self.converged,
+                message=self.message,
+                other_mode=evidence.other_mode(guide, work),
+                local_variance=evidence.local_variance(guide),
+            )
 
     def _small_sites(self) -> list[str]:
         layout = self.guide.layout
@@ -223,65 +198,8 @@ class Result:
         )
         return [*layout.sites, *(name for name in small if name not in layout.enumerated)]
 
-    def _corrected(self, count: int) -> Tensor:
-        """Whitened draws of the guide's Gaussian, resampled toward the posterior."""
-        target, q = self._evidence.free_target(self.guide), self.guide.gaussian()
-        if target is None:
-            raise ValueError("Resampling needs an accurate ROM, and this fit ended without one.")
-        pool = min(
-            max(8 * count, 2**14),
-            max(count, target.plan.affordable(THOROUGH_WORK, 2**30)),
-            MAX_SUMMARY_NUMBERS * 4 // q.dim,
-        )
-        z, log_ratios = weigh(target, q, pool, widening=(1 + q.dim**-0.5) ** 0.5)
-        weights, k = pareto_smoothed(log_ratios)
-        if not are_reliable(weights, k):
-            message = f"Resampling is unreliable here (Pareto k is {k:.2f}). See result.diagnose()."
-            warnings.warn(message, PoorFitWarning, stacklevel=4)
-        return z[resampled(weights, count)]
-
-    @torch.no_grad()
-    def _draw(
-        self, count: int, names: Sequence[str], resample: bool, points: list[Tensor] | None = None
-    ) -> dict[str, Tensor]:
-        names = [names] if isinstance(names, str) else list(names)
-        self._check_request(count, names)
-        target, layout, like = self._evidence.target, self.guide.layout, self.guide.centre()
-        corrected = self._corrected(count) if resample else None
-        draws: dict[str, Tensor] = {}
-        block = max(1, DRAWN_AT_ONCE // layout.dim)
-        for start in range(0, count, block):
-            z = standard_normal(min(block, count - start), like)
-            z = z[torch.randperm(len(z))]
-            if corrected is not None:
-                z[:, self.guide.core_coordinates()] = corrected[start : start + block]
-            x = self.guide.draw(z)
-            if points is not None:
-                points.append(x)
-            x = target.solved(x) if layout.simulated & set(names) else x
-            for name, value in site_values(
-                target.program, layout, x, names, target.plan.work
-            ).items():
-                dtype = layout.dtype if value.is_floating_point() else value.dtype
-                if name not in draws:
-                    draws[name] = value.new_empty(count, *value.shape[1:], dtype=dtype)
-                draws[name][start : start + block] = value
-        return draws
-
-    def _check_request(self, count: int, names: list[str]) -> None:
-        layout = self.guide.layout
-        shapes = {name: site.shape for name, site in layout.sites.items()} | layout.derived
-        if unknown := [name for name in names if name not in shapes]:
-            raise ValueError(
-                f"The model has no site {unknown[0]!r} to draw. It has {list(shapes)}."
-            )
-        require_positive(num_samples=count)
-        if count * sum(shapes[name].numel() for name in names) > MAX_SAMPLE_NUMBERS:
-            largest = max(names, key=lambda name: shapes[name].numel())
-            raise ValueError(
-                f"{count:,} draws would hold over {MAX_SAMPLE_NUMBERS:,} numbers, most of them at "
-                f"site {largest!r}. Ask for fewer draws, or choose sites with sites=[...]."
-            )
+    def _usual_count(self) -> int:
+        return min(max(MAX_SUMMARY_NUMBERS // self.guide.latent_dim, 256), 4096)
 
     def __repr__(self) -> str:
         elbo = f", elbo={self.history[-1].elbo:.6g}" if self.history else ""

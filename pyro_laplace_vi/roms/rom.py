@@ -99,8 +99,8 @@ class Rom:
             values = torch.as_tensor(np.asarray(model(rows.cpu().numpy().copy()))).to(rows)
             if values.numel() != len(rows) * outputs.shape[1]:
                 raise TypeError(
-                    f"The ROM of simulator {self.simulator.name!r} gives "
-                    f"{values.numel() // len(rows)} values a sample, and the solver {outputs.shape[1]}."
+                    f"Simulator {self.simulator.name!r} gives {outputs.shape[1]} values for each "
+                    f"sample, but its ROM gives {values.numel() // len(rows)}."
                 )
             return values.reshape(len(rows), -1)
 

@@ -12,21 +12,21 @@ import torch
 from pyro.optim import PyroOptim
 from tqdm import tqdm
 
-from ..elbo.score import ScoreELBO
-from ..errors import ConvergenceWarning, require_positive
-from ..guides.base import BaseGuide
-from ..guides.gaussian import MAX_DENSE_DIM
-from ..results.evidence import Evidence
-from ..results.result import Result
-from ..simulators.ledger import Ledger, OutOfRuns
-from ..target.program import Model, Program
-from ..target.seeding import new_seed, seeded
-from .checkpoint import Checkpoint, Diverged
-from .history import History, Step
-from .preparation import prepare, threads_for
-from .routes import Route, Unsound
-from .status import EXPLANATIONS, Status
-from .stopping import Improper
+from .elbo.score import ScoreELBO
+from .errors import ConvergenceWarning, require_positive
+from .fitting.checkpoint import Checkpoint, Diverged
+from .fitting.history import History, Step
+from .fitting.preparation import prepare, threads_for
+from .fitting.routes import Route, Unsound
+from .fitting.status import EXPLANATIONS, Status
+from .fitting.stopping import Improper
+from .guides.base import BaseGuide
+from .guides.gaussian import MAX_DENSE_DIM
+from .results.evidence import Evidence
+from .results.result import Result
+from .simulators.ledger import Ledger, OutOfRuns
+from .target.program import Model, Program
+from .target.seeding import new_seed, seeded
 
 Callback = Callable[[Step], Any]
 

@@ -1,0 +1,80 @@
+"""Drawing a model's sites from a fitted guide."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..errors import PoorFitWarning, require_positive
+from ..gaussian.draws import standard_normal
+from ..guides.base import BaseGuide
+from ..target.layout import Layout
+from ..target.values import site_values
+from .evidence import THOROUGH_WORK, Evidence
+from .importance import are_reliable, pareto_smoothed, resampled, weigh
+
+# The most numbers that one call returns: 4 GB in float64.
+MAX_NUMBERS = 2**29
+DRAWN_AT_ONCE = 2**22
+MAX_POOL_NUMBERS = 2**26
+
+
+@torch.no_grad()
+def draw_sites(
+    guide: BaseGuide,
+    evidence: Evidence,
+    count: int,
+    names: Sequence[str],
+    *,
+    resample: bool = False,
+    points: list[Tensor] | None = None,
+) -> dict[str, Tensor]:
+    """`points`, if given, is filled with the flat unconstrained draws."""
+    names = [names] if isinstance(names, str) else list(names)
+    target, layout = evidence.target, guide.layout
+    _check_request(layout, count, names)
+    corrected = _corrected(guide, evidence, count) if resample else None
+    draws: dict[str, Tensor] = {}
+    block = max(1, DRAWN_AT_ONCE // layout.dim)
+    for start in range(0, count, block):
+        z = standard_normal(min(block, count - start), guide.centre(), shuffled=True)
+        if corrected is not None:
+            z[:, guide.core_coordinates()] = corrected[start : start + block]
+        x = guide.draw(z)
+        if points is not None:
+            points.append(x)
+        x = target.solved(x) if layout.simulated & set(names) else x
+        for name, value in site_values(target.program, layout, x, names, target.plan.work).items():
+            dtype = layout.dtype if value.is_floating_point() else value.dtype
+            if name not in draws:
+                draws[name] = value.new_empty(count, *value.shape[1:], dtype=dtype)
+            draws[name][start : start + block] = value
+    return draws
+
+
+def _corrected(guide: BaseGuide, evidence: Evidence, count: int) -> Tensor:
+    """Whitened draws of the guide's Gaussian, resampled toward the posterior."""
+    target, q = evidence.free_target(guide), guide.gaussian()
+    if target is None:
+        raise ValueError("Resampling needs an accurate ROM, and this fit ended without one.")
+    room = max(count, target.plan.affordable(THOROUGH_WORK, MAX_POOL_NUMBERS // q.dim))
+    z, log_ratios = weigh(target, q, min(max(8 * count, 2**14), room), (1 + q.dim**-0.5) ** 0.5)
+    weights, k = pareto_smoothed(log_ratios)
+    if not are_reliable(weights, k):
+        message = f"Resampling is unreliable here (Pareto k is {k:.2f}). See result.diagnose()."
+        warnings.warn(message, PoorFitWarning, stacklevel=5)
+    return z[resampled(weights, count)]
+
+
+def _check_request(layout: Layout, count: int, names: list[str]) -> None:
+    shapes = {name: site.shape for name, site in layout.sites.items()} | layout.derived
+    if unknown := [name for name in names if name not in shapes]:
+        raise ValueError(f"The model has no site {unknown[0]!r} to draw. It has {list(shapes)}.")
+    require_positive(num_samples=count)
+    if count * sum(shapes[name].numel() for name in names) > MAX_NUMBERS:
+        largest = max(names, key=lambda name: shapes[name].numel())
+        raise ValueError(
+            f"{count:,} draws would hold over {MAX_NUMBERS:,} numbers, most of them at site "
+            f"{largest!r}. Ask for fewer draws, or choose sites with sites=[...]."
+        )
