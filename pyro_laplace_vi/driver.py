@@ -3,8 +3,11 @@
 import os
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
 from itertools import islice
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import pyro
@@ -13,7 +16,7 @@ from pyro.optim import PyroOptim
 from tqdm import tqdm
 
 from .elbo.score import ScoreELBO
-from .errors import ConvergenceWarning, require_positive
+from .errors import ConvergenceWarning, PoorFitWarning, require_positive
 from .fitting.checkpoint import Checkpoint, Diverged
 from .fitting.history import History, Step
 from .fitting.preparation import prepare, threads_for
@@ -29,6 +32,8 @@ from .target.program import Model, Program
 from .target.seeding import new_seed, seeded
 
 Callback = Callable[[Step], Any]
+
+_results: WeakSet[Result] = WeakSet()
 
 
 def fit(
@@ -64,6 +69,9 @@ def fit(
             "guide=AutoFullCovariance(model), or train other guides in a pyro.infer.SVI loop."
         )
     require_positive(max_steps=max_steps, max_runs=max_runs)
+    for earlier in _results:
+        if earlier.guide is guide:  # It keeps its answer, while this guide moves on.
+            earlier.guide = deepcopy(earlier.guide)
     ledger = Ledger(max_runs) if checkpoint is None else Checkpoint(checkpoint, max_runs)
     seed = ledger.choose_seed(seed, new_seed)
     # `SVI` finds params through the store, which module-local params would bypass.
@@ -87,7 +95,7 @@ def fit(
                 if guide is not None or target.layout.dim > MAX_DENSE_DIM:
                     raise
         if status is not Status.INTERRUPTED:
-            with threads_for(target):
+            with suppress(KeyboardInterrupt), threads_for(target):
                 chosen.finish()
     guide, reason = chosen, f"{reason} {route.reason}"
     message = (
@@ -99,9 +107,32 @@ def fit(
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     evidence = Evidence(target, origin, *route.leftovers())
     result = Result(guide, status, message, reason, history.steps, ledger, evidence, sampling_seed)
+    heavier = None
     if result.converged:
-        with threads_for(target):
-            result.check_quickly()
+        with suppress(KeyboardInterrupt), threads_for(target):
+            heavier = result.check_quickly()
+    if heavier is not None and explore and checkpoint is None:
+        guide.move_to(type(guide.gaussian()).from_root(heavier.loc, heavier.factor))
+        options: dict[str, Any] = {
+            "loss": loss,
+            "optim": optim,
+            "callback": callback,
+            "progress": progress,
+        }
+        again = fit(
+            model,
+            *args,
+            model_kwargs=model_kwargs,
+            guide=guide,
+            seed=seed,
+            max_steps=max_steps,
+            **options,
+        )
+        again.reason = f"{reason} It began again from a heavier mode than the first that it found."
+        return again
+    if result.diagnosis is not None and result.diagnosis.adequate is False:
+        warnings.warn(result.diagnosis.verdict, PoorFitWarning, stacklevel=2)
+    _results.add(result)
     return result
 
 

@@ -67,14 +67,6 @@ def logistic(x: Tensor, y: Tensor) -> None:
     _observe(dist.Bernoulli(logits=x @ beta), y)
 
 
-def poisson(x: Tensor, y: Tensor | None) -> None:
-    beta = _coefficients("beta", 1.0, x)
-    # Unlike x @ beta, this broadcasts over the draws of Predictive(parallel=True).
-    log_rate = (beta.reshape(-1, x.shape[1]) @ x.T).squeeze(0)
-    with pyro.plate("rows", len(x)):
-        pyro.sample("y", dist.Poisson(log_rate.exp()), obs=y)
-
-
 def _coefficients(name: str, sd: float, x: Tensor) -> Tensor:
     return pyro.sample(name, dist.Normal(0.0, sd).expand([x.shape[1]]).to_event(1))
 

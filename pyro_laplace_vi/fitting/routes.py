@@ -31,6 +31,10 @@ TEST_WORK = 2**20
 MAX_SEEN_DIM = 500
 # Past this sd of the log ratios, a nested guide's globals are bent away from a Gaussian.
 MAX_GAUSSIAN_SPREAD = 0.12
+# About the bias, in sds, that the gap between the blocks' ELBO and their marginal may cause.
+MAX_GAP_SPREAD = 0.05
+MAX_BEND_WORK = 2**28
+DRAWS_PER_WEIGHT = 4
 REFINEMENT_SLACK = 2.0
 
 
@@ -97,27 +101,29 @@ class Route:
                 "twice differentiable, or not held in place by a proper prior. Give them one, or "
                 "use AutoFullCovariance."
             )
-        loss = self._pathwise_loss(start)
-        for report in self._descend(loss, origin):
-            converged = report.status is Status.CONVERGED
-            if (
-                converged
-                and self.loss is None
-                and self._spread() > MAX_GAUSSIAN_SPREAD
-                and guide.start_bend()
-            ):
+        for report in self._descend(self._pathwise_loss(start), origin):
+            if report.status is Status.CONVERGED and self.loss is None and self._can_improve(guide):
                 yield report._replace(status=None)
                 break
             yield report
         loss = self._pathwise_loss(start)
-        loss.redraw(max(report.num_particles, 4 * guide.leaves()["bend"].numel()))
+        extra = sum(leaf.numel() for leaf in guide.marginal(self.target).extra_params.values())
+        loss.redraw(max(report.num_particles, DRAWS_PER_WEIGHT * extra))
         yield from self._descend(loss, origin, REFINEMENT_SLACK)
 
-    def _spread(self) -> float:
-        """The sd of the log ratios, which shows how far from Gaussian the posterior is."""
-        q, target = self.guide.gaussian(), self.guide.marginal(self.target)
-        z = standard_normal(max(target.plan.affordable(target.plan.overhead, 256), 8), q.loc)
-        return float((target.log_joint(q.colour(z)) - q.log_density(z)).std())
+    def _can_improve(self, guide: AutoNestedLaplace) -> bool:
+        """Turn on exact integration of the blocks, and the bend, if either would matter."""
+        q, bound = guide.gaussian(), guide.marginal(self.target)
+        z = standard_normal(max(bound.plan.affordable(bound.plan.overhead, 256), 16), q.loc)
+        log_ratios = bound.log_joint(q.colour(z)) - q.log_density(z)
+        if guide.attribution() is not None:
+            guide.integrates_exactly = True
+            exact = guide.marginal(self.target).log_joint(q.colour(z[:8])) - q.log_density(z[:8])
+            guide.integrates_exactly = bool((exact - log_ratios[:8]).std() > MAX_GAP_SPREAD)
+        work = DRAWS_PER_WEIGHT * guide.leaves()["bend"].numel() * bound.plan.work
+        worthwhile = log_ratios.std() > MAX_GAUSSIAN_SPREAD and work < MAX_BEND_WORK
+        bends = bool(worthwhile) and guide.start_bend()
+        return bends or guide.integrates_exactly
 
     def _with_simulators(self, origin: Gaussian) -> Iterator[Report]:
         if self.loss is None and self.optim is None:

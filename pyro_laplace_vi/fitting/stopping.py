@@ -22,6 +22,7 @@ from .status import Status
 TOLERANCE = 0.05
 # Fixed draws are optimised well past the tolerance, to uncover directions of slow progress.
 SETTLED = 0.01
+NEARLY_GAUSSIAN = 0.2
 MAX_KINK = 0.25
 MAX_STIFFNESS = 8.0
 MANY_PARTICLES = 2**10
@@ -123,7 +124,10 @@ class FixedDraws(StoppingRule):
         # draws only fit that noise.
         gain = max(self.elbos[-5:]) - max(self.elbos[:-5], default=-math.inf)
         stuck = not gain > max(SETTLED**2, info.estimate.elbo_se / 20) and len(self.elbos) > 5
-        if self.remaining < SETTLED * self.slack**2 or stuck or (blocked and len(self.elbos) > 2):
+        # Only a posterior that is far from Gaussian can hide a slow direction.
+        spread = info.estimate.elbo_se * (self.loss.num_particles / 2) ** 0.5
+        settled = SETTLED * self.slack**2 / (5 if spread > NEARLY_GAUSSIAN else 1)
+        if self.remaining < settled or stuck or (blocked and len(self.elbos) > 2):
             self.dead_ends = self.dead_ends + 1 if blocked and self.remaining > MAX_KINK else 0
             self.testing, self.elbos = True, []
             self.loss.redraw(max(self.loss.num_particles, self.test_particles))

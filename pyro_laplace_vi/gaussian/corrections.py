@@ -54,7 +54,12 @@ def absolute(information: Tensor) -> Tensor:
     if information.shape[-1] == 1:
         return scale.square()[..., None]
     scales = scale[..., None] * scale[..., None, :]
-    values, vectors = torch.linalg.eigh(information / scales)
+    balanced = information / scales
+    # Most blocks are positive definite already, and the test is far cheaper than the eigenvalues.
+    shifted = balanced - SINGULAR * balanced.shape[-1] * torch.eye(balanced.shape[-1]).to(balanced)
+    faulty = torch.linalg.cholesky_ex(shifted).info > 0
+    values, vectors = torch.linalg.eigh(balanced[faulty])
     values = values.abs()
     values = torch.where(values > SINGULAR * values.amax(-1, keepdim=True), values, 1.0)
-    return (vectors * values[..., None, :]) @ vectors.mT * scales
+    balanced[faulty] = (vectors * values[..., None, :]) @ vectors.mT
+    return balanced * scales

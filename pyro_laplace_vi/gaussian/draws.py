@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,3 +51,10 @@ def quadrature(count: int, like: Tensor) -> tuple[Tensor, Tensor]:
     else:
         half = half / half.square().mean(0).sqrt()
     return torch.cat([half, -half]), weights[:, 0].repeat(2)
+
+
+def gauss_hermite(order: int, dim: int) -> tuple[Tensor, Tensor]:
+    """A product rule for a standard normal: its nodes, and weights that sum to 1."""
+    line, mass = map(torch.as_tensor, np.polynomial.hermite_e.hermegauss(order))
+    grid = torch.cartesian_prod(*[torch.arange(order)] * dim).view(-1, dim)
+    return line[grid], (mass / mass.sum())[grid].prod(-1)

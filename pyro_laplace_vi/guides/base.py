@@ -81,6 +81,10 @@ class BaseGuide(AutoContinuous):
         """The flat coordinates that the core's Gaussian covers."""
         return slice(None)
 
+    def resample_locals(self, x: Tensor) -> Tensor:
+        """Correct the coordinates that the core's Gaussian does not cover."""
+        return x
+
     def marginal(self, target: Target) -> Any:
         """The density that the core's Gaussian approximates."""
         return target

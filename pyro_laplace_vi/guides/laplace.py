@@ -110,7 +110,7 @@ class AutoLaplaceFamily(BaseGuide):
         target = None
         if not self._is_loaded("information"):
             target = self.data.see(
-                whole_program(self, program.args, program.kwargs), self.layout, start
+                whole_program(self, program.args, program.kwargs), self.layout, start, None
             )
         self.start_at(start, self.data.whole(start) or target)
         if target is not None:
@@ -216,6 +216,8 @@ class AutoLaplaceFamily(BaseGuide):
     def _trained(self) -> Precision:
         """The precision at the current mean: on all the training data, if they are at hand."""
         loc = self.centre()
+        if self.data.settle(loc):
+            self._informed_at = None
         stale = self._informed_at is None or not torch.equal(loc, self._informed_at)
         if stale and not self.data.is_new and (target := self.data.whole(loc)) is not None:
             matrix = self.information_of(target, loc, self.recall("basis"))
@@ -255,11 +257,11 @@ class AutoLaplaceFamily(BaseGuide):
         self.leaves()["psi"].copy_(log_psi)
 
     def train_on(self, target: Target) -> None:
-        self.data.use(target)
+        self.data.use(target, None)
         self._informed_at = None
 
     def current(self, target: Any) -> Gaussian:
-        self.data.use(target)
+        self.data.use(target, self.centre())
         with torch.enable_grad():
             self._live = _, live = self._on(target)
         return FullGaussian(live.loc.detach().clone(), live.factor.detach())
@@ -338,7 +340,9 @@ class AutoLaplaceFamily(BaseGuide):
     def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
         target = None
         if is_training_call():
-            target = self.data.see(whole_program(self, args, kwargs), self.layout, self.centre())
+            target = self.data.see(
+                whole_program(self, args, kwargs), self.layout, self.centre(), self.centre()
+            )
         if target is not None and target.plan.subsampled:
             local = any(f.size != f.full_size for f in self._prototype_frames.values())
             target = self.data.whole(self.centre()) if local else self._on_own_minibatch(target)

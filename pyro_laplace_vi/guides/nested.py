@@ -16,6 +16,7 @@ from torch import Tensor
 from ..errors import ModelError, require_choice
 from ..gaussian.bend import Bend
 from ..gaussian.families import DiagonalGaussian, Gaussian
+from ..nesting.attribution import Attribution
 from ..nesting.conditional import Conditional, Locals, Recipe
 from ..nesting.given_mode import ModeFn, given_mode
 from ..nesting.marginal import Marginal
@@ -96,6 +97,7 @@ class AutoNestedLaplace(BaseGuide):
         self._conditional: Conditional | None = None
         self._table: Table | None = None
         self._cover: Cover | None = None
+        self._attribution: tuple[Conditional, Attribution | None] | None = None
         self._steps = 0
         self._trains_bend = False
 
@@ -110,6 +112,7 @@ class AutoNestedLaplace(BaseGuide):
     def _create_params(self, start: Tensor, program: Program) -> None:
         refuse_simulators(self.layout, type(self).__name__)
         self._add_memory("start", start)
+        self._add_memory("is_exact", torch.tensor(False))
         if self._is_loaded("blocks"):
             index = pyro.get_param_store()[self._pyro_get_fullname("blocks")]
             self.blocks, whole = Blocks(index, len(start)), None
@@ -144,7 +147,7 @@ class AutoNestedLaplace(BaseGuide):
         outer.start_at(centre, whole and self._marginal_of(whole, None))
 
     def _find(self, start: Tensor, program: Program) -> tuple[Target, Blocks]:
-        self.data.see(whole_program(self, program.args, program.kwargs), self.layout, start)
+        self.data.see(whole_program(self, program.args, program.kwargs), self.layout, start, None)
         whole = self._whole()
         near = DiagonalGaussian(start, torch.full_like(start, 0.01))
         require_second_derivatives(whole, near, type(self).__name__)
@@ -185,6 +188,48 @@ class AutoNestedLaplace(BaseGuide):
     def _fixed_bend(self) -> Bend:
         return Bend(*(part.detach() for part in self._bend()))
 
+    @property
+    def integrates_exactly(self) -> bool:
+        """Whether the globals are fitted to their marginal density, and not to a bound on it."""
+        return bool(self.recall("is_exact"))
+
+    @integrates_exactly.setter
+    def integrates_exactly(self, value: bool) -> None:
+        self.remember(is_exact=torch.tensor(value))
+
+    def attribution(self) -> Attribution | None:
+        """The log joint by block, if the blocks are not Gaussian and the model's terms allow it."""
+        if not self.local_sites or not self.refine:
+            return None
+        conditional = self._conditional_on(self._whole())
+        if conditional.is_quadratic:
+            return None
+        if self._attribution is None or self._attribution[0] is not conditional:
+            globals_ = self.gaussian().loc
+            found = conditional.at(globals_[None], rough=True)
+            self._attribution = (
+                conditional,
+                Attribution.find(conditional.target, self.blocks, globals_, found),
+            )
+        return self._attribution[1]
+
+    def other_local_mode(self) -> int | None:
+        return (
+            self._conditional_on(self._whole()).other_mode(self.gaussian().loc)
+            if self.local_sites
+            else None
+        )
+
+    def resample_locals(self, x: Tensor) -> Tensor:
+        if (attribution := self.attribution()) is None:
+            return x
+        size = max(1, attribution.target.plan.chunk // 4)
+        parts = (
+            attribution.resample(rows, self._locals(self.blocks.split(rows)[0]))
+            for rows in x.split(size)
+        )
+        return torch.cat(list(parts))
+
     def start_bend(self) -> bool:
         """Train the globals' bend from now on, about where they are. False if that cannot be."""
         if self.uses_schur or not self.local_sites or len(self.blocks.globals) > MAX_BEND_DIM:
@@ -202,17 +247,18 @@ class AutoNestedLaplace(BaseGuide):
             self._pyro_get_fullname(n): leaf for n, leaf in self.leaves().items() if trained[n]
         }
         conditional = self._conditional_on(self._whole() if table else target)
-        return Marginal(target, self.outer.layout, conditional, table, self._bend, extra)
+        exact = self.attribution() if self.integrates_exactly and not table else None
+        return Marginal(target, self.outer.layout, conditional, table, self._bend, extra, exact)
 
     @pyro_method
     def marginal(self, target: Target) -> Target:
-        self.data.use(target)
+        self.data.use(target, self.outer.centre())
         if target.plan.subsampled and not self.uses_schur:
             return self._marginal_of(target, self._locals)
         return self._marginal_of(self._whole(), None)
 
     def train_on(self, target: Target) -> None:
-        self.data.use(target)
+        self.data.use(target, None)
         self.outer.model_params = self.model_params
         self.outer.train_on(self.marginal(target))
 
@@ -245,6 +291,8 @@ class AutoNestedLaplace(BaseGuide):
 
     def _tabulate(self, *, final: bool) -> None:
         """Renew the table, if the data are at hand and it no longer serves."""
+        if final:
+            self.data.settle(self.outer.centre())
         if self.data.target is None or not self.local_sites:
             return
         conditional, q = self._conditional_on(self._whole()), self.gaussian()
@@ -304,6 +352,7 @@ class AutoNestedLaplace(BaseGuide):
     def move_to(self, gaussian: Gaussian) -> None:
         self.outer.move_to(gaussian)
         self.leaves()["bend"].detach().zero_()
+        self.integrates_exactly = False
 
     def all_leaves(self) -> dict[str, Tensor]:
         outer = {f"outer.{name}": leaf for name, leaf in self.outer.all_leaves().items()}
@@ -319,13 +368,13 @@ class AutoNestedLaplace(BaseGuide):
 
     def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
         seen = is_training_call() and self.data.see(
-            whole_program(self, args, kwargs), self.layout, self.centre()
+            whole_program(self, args, kwargs), self.layout, self.centre(), self.outer.centre()
         )
         marginal = None
         if seen:
             marginal = self._marginal_of(self._whole(), None) if self.uses_schur else None
             if marginal is not None:
-                self.outer.data.use(marginal)
+                self.outer.data.use(marginal, self.outer.centre())
             self.refresh()
         else:
             self._tabulate(final=True)
@@ -345,7 +394,9 @@ class AutoNestedLaplace(BaseGuide):
         if self.prototype_trace is None:
             return super().__getstate__()
         self._tabulate(final=True)
-        unsaved = dict.fromkeys(["_conditional", "_table", "_cover", "conditional_mode"])
+        unsaved = dict.fromkeys(
+            ["_conditional", "_attribution", "_table", "_cover", "conditional_mode"]
+        )
         return super().__getstate__() | unsaved
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from pyro import poutine
 from pyro.poutine.block_messenger import BlockMessenger
+from torch import Tensor
 
 from ..errors import ModelError
 from ..gaussian.families import Gaussian
@@ -53,7 +54,11 @@ def _unblocked(model: Model) -> Model:
 
 
 class TrainingData:
-    """The latest training call, as a target."""
+    """The latest training call, as a target.
+
+    Scoring held-out data looks just like a training call. So new data are on trial until the
+    guide's mean has moved, and `settle` goes back to the old ones if it has not.
+    """
 
     def __init__(self) -> None:
         self.target: Target | None = None
@@ -61,35 +66,60 @@ class TrainingData:
         """Whether the latest call's arguments differ from those of the call before it."""
         self._whole: tuple[Target, Target | None] | None = None
         self._signature: list[Any] = []
+        self._trial: tuple[Tensor, Target, bool] | None = None
 
-    def see(self, program: Program, layout: Layout, x: torch.Tensor) -> Target | None:
+    def see(
+        self, program: Program, layout: Layout, x: Tensor, mean: Tensor | None
+    ) -> Target | None:
         """The target for a call, or None if the call lacks observations and so is a prediction."""
         last, signature = self.target, program.signature()
-        if last is not None and not program.inputs() and last.program.inputs():
+        if last is not None and not signature and self._signature:
             return None
         alike = last is not None and [s[0] for s in signature] == [s[0] for s in self._signature]
         try:
             target = Target(program, layout, x, like=last if alike else None)
         except ModelError:
-            if any(value is None for value in program.inputs()) or len(signature) < len(
-                self._signature
-            ):
+            fewer = len(signature) < len(self._signature)
+            if fewer or any(value is None for value in program.inputs()):
                 return None
             raise
-        self.is_new = last is not None and signature != self._signature
-        if self._whole is not None and not self.is_new and program.model is last.program.model:  # type: ignore[union-attr]
-            self._whole = target, self._whole[1]
-        self.target, self._signature = target, signature
+        same = (
+            last is not None
+            and program.model is last.program.model
+            and signature == self._signature
+        )
+        self._whole = (target, self._whole[1]) if same and self._whole else None
+        self._change(target, mean, last is not None and signature != self._signature)
         return target
 
-    def use(self, target: Target) -> None:
-        """Take the target that one of our losses has made."""
-        if target is not self.target:
-            signature = target.program.signature()
-            self.is_new = target.plan.is_random and signature != self._signature
-            self.target, self._signature = target, signature
+    def use(self, target: Target, mean: Tensor | None) -> None:
+        """Take the target that one of our losses has made. With no `mean`, there is no trial."""
+        if target is not self.target or mean is None:
+            changed = target.program.signature() != self._signature
+            self._change(target, mean, target.plan.is_random and changed and mean is not None)
 
-    def whole(self, x: torch.Tensor) -> Target | None:
+    def settle(self, mean: Tensor) -> bool:
+        """Go back to the earlier data if the latest were never trained on, and say if so."""
+        trial, self._trial = self._trial, None
+        if trial is None or not torch.equal(trial[0], mean):
+            return False
+        self._change(trial[1], None, trial[2])
+        return True
+
+    def _change(self, target: Target, mean: Tensor | None, is_new: bool) -> None:
+        signature = target.program.signature()
+        if mean is None or (self._trial is not None and not torch.equal(self._trial[0], mean)):
+            self._trial = None
+        if (
+            mean is not None
+            and self.target
+            and self._trial is None
+            and signature != self._signature
+        ):
+            self._trial = mean, self.target, self.is_new
+        self.target, self._signature, self.is_new = target, signature, is_new
+
+    def whole(self, x: Tensor) -> Target | None:
         """The target on all rows, if the model can be run on them."""
         target = self.target
         if target is None or not target.plan.subsampled:

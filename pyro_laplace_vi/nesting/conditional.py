@@ -8,13 +8,12 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..gaussian.arrowhead import Arrowhead, compose, corrected_factor, times
 from ..gaussian.corrections import absolute, covariance_factor
-from ..gaussian.draws import quadrature
+from ..gaussian.draws import gauss_hermite, quadrature
 from ..target.hessians import hessian_products, slope
 from ..target.seeding import seeded
 from ..target.target import Target
@@ -51,6 +50,8 @@ class Conditional:
         """`x` is any point with a density. Its locals are the first warm start."""
         self.target, self.blocks, self.recipe = target, blocks, recipe
         globals_, self.start = blocks.split(x.detach())
+        self.reach = torch.full_like(self.start[:, :1], torch.inf)
+        """How far each block's first step may go."""
         self.is_quadratic = False
         self.unsettled: int | None = None
         """A coordinate that the latest solve could not settle."""
@@ -64,8 +65,28 @@ class Conditional:
             z = 2 * torch.randn(2, *self.start.shape).to(loc)
         gradient = self._gradient(globals_.expand(2, -1), loc + times(factor, z))
         self.is_quadratic = bool((times(factor.mT, gradient) + z).abs().max() < 1e-6)
-        if loc.isfinite().all():
-            self.start = loc[0]
+        if (loc + factor.sum(-1)).isfinite().all():
+            self.start, self.reach = loc[0], 4 * factor[0].norm(dim=(-2, -1))[:, None]
+
+    @torch.no_grad()
+    def other_mode(self, globals_: Tensor) -> int | None:
+        """A local coordinate with a second mode of like height, found by starting elsewhere."""
+        if self.is_quadratic or not self.recipe.refine or self.recipe.mode is not None:
+            return None
+        loc, factor = self._newton(globals_[None], MAX_ITERATIONS, MODE_TOLERANCE * 1e6)
+        starts = torch.cat(
+            [-loc, loc + (loc.abs() + 3 * self.reach) * torch.randn(3, *loc.shape[1:]).to(loc)]
+        )
+        ends = self._newton(
+            globals_.expand(4, -1), MAX_ITERATIONS, MODE_TOLERANCE * 1e6, starts
+        ).loc
+        flat = times(factor.mT, self._gradient(globals_.expand(4, -1), ends)).norm(dim=-1) < 0.01
+        distances = torch.linalg.solve_triangular(factor, (ends - loc)[..., None], upper=False)
+        moved = flat & (distances[..., 0].norm(dim=-1) > 4)
+        points = torch.cat([loc, torch.where(moved[..., None], ends, loc)])
+        values = self.target.log_joint(self.blocks.join(globals_, points))
+        rivals = moved & (values[1:] - values[0] > -3 * moved.sum(1))[:, None]
+        return int(self.blocks.index[rivals.nonzero()[0, 1], 0]) if rivals.any() else None
 
     @property
     def rule(self) -> tuple[Tensor, Tensor]:
@@ -143,28 +164,42 @@ class Conditional:
         rows = [slope(-part.sum(), locals_, graph=graph) for part in gradient.unbind(-1)]
         return gradient.detach(), torch.stack(rows, -2)
 
-    def _newton(self, globals_: Tensor, iterations: int, tolerance: float | None) -> Locals:
+    def _newton(
+        self,
+        globals_: Tensor,
+        iterations: int,
+        tolerance: float | None,
+        starts: Tensor | None = None,
+    ) -> Locals:
         """Newton's method on every block. With no tolerance, it stops within 0.3 sds of the mode.
 
         A block has no value of its own to search on, so a step is cut back if the slope along it
         has turned too far.
         """
-        anchor = self.start.expand(len(globals_), -1, -1)
+        anchor = self.start.expand(len(globals_), -1, -1) if starts is None else starts
         if self.recipe.mode is not None:
             anchor = self.recipe.mode(self.target, globals_).detach()
         step, rise = torch.zeros_like(anchor), anchor.new_zeros(*anchor.shape[:-1], 1)
+        reach = self.reach + (torch.inf if self.is_quadratic else 0.0)
+        factor: Tensor | None = None
         for _ in range(iterations):
             gradient, information = self._derivatives(globals_, anchor + step)
-            factor = covariance_factor(absolute(information))
-            whitened = times(factor.mT, gradient)
+            new = covariance_factor(absolute(information))
+            whitened = times(new.mT, gradient)
             turned = (gradient * step).sum(-1, keepdim=True) < -rise / 2 - 1e-12
             back = turned | ~(whitened + information.sum(-1)).sum(-1, keepdim=True).isfinite()
             anchor = torch.where(back, anchor, anchor + step)
-            step = torch.where(back, step / 4, times(factor, whitened))
-            rise = torch.where(back, rise / 4, whitened.square().sum(-1, keepdim=True))
+            factor = new if factor is None else torch.where(back[..., None], factor, new)
+            # Where the density is nearly linear, Newton's step is huge. It may grow only gradually.
+            full = times(new, whitened)
+            room = (3 * step.norm(dim=-1, keepdim=True)).clamp(min=reach)
+            share = (room / full.norm(dim=-1, keepdim=True)).clamp(max=1)
+            step = torch.where(back, step / 4, share * full)
+            rise = torch.where(back, rise / 4, share * whitened.square().sum(-1, keepdim=True))
             near = rise.max() < 0.1 if tolerance is None else rise.sum(1).max() < tolerance
             if self.is_quadratic or (near and not (back & (rise > 0)).any()):
                 break
+        assert factor is not None
         return Locals(anchor + step, factor)
 
     def _refined(
@@ -205,8 +240,9 @@ class Conditional:
 def _at_least(floor: float, blocks: Tensor) -> Tensor:
     if blocks.shape[-1] == 1:
         return blocks.clamp(min=floor)
-    values, vectors = torch.linalg.eigh(blocks)
-    return (vectors * values.clamp(min=floor)[..., None, :]) @ vectors.mT
+    low = torch.linalg.cholesky_ex(blocks - floor * torch.eye(blocks.shape[-1]).to(blocks)).info > 0
+    values, vectors = torch.linalg.eigh(blocks[low])
+    return blocks.index_put((low,), (vectors * values.clamp(min=floor)[..., None, :]) @ vectors.mT)
 
 
 @lru_cache
@@ -216,9 +252,7 @@ def _rule(size: int, is_quadratic: bool) -> tuple[Tensor, Tensor]:
     if is_quadratic:
         return size**0.5 * torch.cat([eye, -eye]), eye.new_full((2 * size,), 0.5 / size)
     if size <= 3:
-        line, mass = map(torch.as_tensor, np.polynomial.hermite_e.hermegauss(5 if size == 1 else 3))
-        grid = torch.cartesian_prod(*[torch.arange(len(line))] * size).view(-1, size)
-        return line[grid], (mass / mass.sum())[grid].prod(-1)
+        return gauss_hermite(5 if size == 1 else 3, size)
     with seeded(0):
         nodes, weights = quadrature(2 * size + 24, eye[0])
     return nodes, weights / len(weights)

@@ -11,8 +11,9 @@ from ..gaussian.arrowhead import log_det
 from ..gaussian.bend import Bend
 from ..gaussian.families import LOG_2PI
 from ..target.layout import Layout
-from ..target.plan import MAX_NUMBERS
+from ..target.plan import MAX_NUMBERS, REUSED_NUMBERS
 from ..target.target import Target
+from .attribution import Attribution
 from .conditional import Conditional, Locals
 
 
@@ -23,6 +24,7 @@ class Marginal(Target):
     :param table: Gives the locals, in place of solving for them on all rows.
     :param bend: Gives the bend between the Gaussian's draws and the globals.
     :param extra_params: Params of the guide to train along with the model's.
+    :param attribution: Makes this the marginal density itself, and not a lower bound on it.
     """
 
     def __init__(
@@ -33,12 +35,17 @@ class Marginal(Target):
         table: Callable[[Tensor], Locals] | None,
         bend: Callable[[], Bend],
         extra_params: dict[str, Tensor],
+        attribution: Attribution | None,
     ) -> None:
         super().__init__(joint.program, layout, conditional.start, like=joint)
         self.joint, self.conditional, self.table = joint, conditional, table
         self.bend, self.extra_params = bend, extra_params
-        passes = len(conditional.rule[0]) * (2 if conditional.is_quadratic else 8)
-        room = max(1, MAX_NUMBERS // (4 * joint.plan.work * len(conditional.rule[0])))
+        self.attribution = attribution
+        nodes = len(conditional.rule[0])
+        passes = nodes * (2 if conditional.is_quadratic else 8)
+        if attribution is not None:
+            nodes, passes = attribution.num_nodes, passes + 2 * attribution.num_nodes
+        room = max(1, min(MAX_NUMBERS // 4, 8 * REUSED_NUMBERS) // (joint.plan.work * nodes))
         self.plan = replace(
             joint.plan,
             chunk=min(joint.plan.chunk, room),
@@ -55,17 +62,17 @@ class Marginal(Target):
         self.joint.seed = self.seed
         x, log_jacobian = self.bend()(x)
         found = self.table(x) if self.table else conditional.at(x, rough=rough)
-        values = self.joint.traced(conditional.blocks.join(*conditional.around(x, found)))
-        noisy = found.loc.shape[1] * int(conditional.recipe.noisy.sum())
-        values = (
-            values.view(len(x), -1) @ conditional.rule[1] + log_det(found.factor) + log_jacobian
-        )
-        if (
-            not rough
-            and (finite := values.detach().nan_to_num(-torch.inf, -torch.inf)).max().isfinite()
-        ):
+        if self.attribution is not None:
+            values = self.attribution.log_marginal(x, found)
+        else:
+            values = self.joint.traced(conditional.blocks.join(*conditional.around(x, found)))
+            noisy = found.loc.shape[1] * int(conditional.recipe.noisy.sum())
+            entropy = log_det(found.factor) + noisy * (1 + LOG_2PI) / 2
+            values = values.view(len(x), -1) @ conditional.rule[1] + entropy
+        finite = values.detach().nan_to_num(-torch.inf, -torch.inf)
+        if not rough and finite.max().isfinite():
             conditional.start = found.loc[finite.argmax()].detach()
-        return values + noisy * (1 + LOG_2PI) / 2
+        return values + log_jacobian
 
     def explain(self, x: Tensor, where: str) -> NoReturn:
         self.joint.explain(self.conditional.blocks.join(x, self.conditional.start), where)

@@ -100,6 +100,12 @@ def _groupings(site: Site, own: Tensor, *, whole: bool) -> list[Tensor]:
     return [*groupings, own[None]] if whole else groupings
 
 
+def bit_masks(count: int, device: torch.device) -> Tensor:
+    """For each bit of a block's number, which blocks have it set: (bits, blocks, 1)."""
+    bits = torch.arange((count - 1).bit_length(), device=device)
+    return (torch.arange(count, device=device) >> bits[:, None] & 1).bool()[..., None]
+
+
 def are_independent(target: Target, x: Tensor, blocks: Blocks) -> bool:
     """Whether moving some blocks leaves the gradient of all others as it was.
 
@@ -107,8 +113,7 @@ def are_independent(target: Target, x: Tensor, blocks: Blocks) -> bool:
     The moves are finite, so they also find couplings with no curvature, such as |a[1] - a[0]|.
     """
     count = len(blocks.index)
-    bits = torch.arange((count - 1).bit_length(), device=x.device)
-    moved = (torch.arange(count, device=x.device) >> bits[:, None] & 1).bool()[..., None]
+    moved = bit_masks(count, x.device)
     with seeded(0):
         noise = torch.randn(2, blocks.dim).to(x)
     for size in (0.5, 1e-3, 1e-6, 1e-9):

@@ -11,11 +11,13 @@ from ..guides.base import BaseGuide
 from ..guides.nested import AutoNestedLaplace
 from ..roms.surrogate import Surrogate
 from ..target.target import Target
-from .importance import Weighted, weigh
+from .importance import Weighted, weigh, weigh_widely
 from .modes import NUM_STARTS, OtherMode, heaviest_other_mode
 
 # Numbers that a check or a resampling that the user asks for may compute.
-THOROUGH_WORK = 2**30
+THOROUGH_WORK = 2**28
+# The same for each of the dozens of steps in a search for modes.
+MAX_SEARCH_WORK = 2**25
 
 
 @dataclass(eq=False)
@@ -34,33 +36,44 @@ class Evidence:
             return guide.marginal(self.target)
         return None if self.surrogate is None else self.surrogate.target
 
-    def draws(self, guide: BaseGuide, num_draws: int, num_runs: int, work: int) -> Weighted:
-        """New runs if any are asked for, else free draws if there are any, else the last runs."""
+    def draws(
+        self, guide: BaseGuide, num_draws: int, num_runs: int, work: int
+    ) -> tuple[Weighted, Weighted]:
+        """Draws from the guide, and draws that reach its tails better if those cost nothing.
+
+        They are new runs if any are asked for, else free ones if there are any, else the last runs.
+        """
         target, q = self.free_target(guide), guide.gaussian()
         if num_runs and self.target.layout.calls:
-            return weigh(self.target, q, num_runs)
-        if target is not None and (self.last_batch is None or work == THOROUGH_WORK):
-            return weigh(
-                target,
-                q,
-                min(num_draws, max(target.plan.affordable(THOROUGH_WORK, num_draws), 256)),
-            )
-        x, values = self.last_batch or (q.loc[None][:0], q.loc[:0])
-        return Weighted(q.whiten(x), values - q.log_density(q.whiten(x)))
+            paid = weigh(self.target, q, num_runs)
+        elif target is not None and (self.last_batch is None or work == THOROUGH_WORK):
+            count = min(num_draws, max(target.plan.affordable(THOROUGH_WORK, num_draws), 256))
+            return weigh(target, q, count), weigh_widely(target, q, count)
+        else:
+            x, values = self.last_batch or (q.loc[None][:0], q.loc[:0])
+            paid = Weighted(q.whiten(x), values - q.log_density(q.whiten(x)))
+        return paid, paid
 
     def other_mode(self, guide: BaseGuide, work: int) -> OtherMode | None:
         """The search needs gradients far from the guide, where a ROM knows nothing."""
         if self.target.layout.calls or self.last_batch is not None:
             return None
+        if isinstance(guide, AutoNestedLaplace) and (local := guide.other_local_mode()) is not None:
+            return OtherMode(None, guide.layout.site_of(local))
         target, q = guide.marginal(self.target), guide.gaussian()
         cost = NUM_STARTS * (q.dim + 12) * (target.plan.work + q.dim**2) + target.plan.overhead
-        return heaviest_other_mode(target, q, self.origin) if cost <= work else None
+        return (
+            heaviest_other_mode(target, q, self.origin)
+            if cost <= min(work, MAX_SEARCH_WORK)
+            else None
+        )
 
     @torch.no_grad()
-    def local_variance(self, guide: BaseGuide, count: int = 32) -> float:
+    def local_variance(self, guide: BaseGuide) -> float:
         """The variance of the log ratio over a nested guide's locals, at its median globals."""
         if not isinstance(guide, AutoNestedLaplace) or not guide.local_sites or guide.nuisance:
             return 0.0
+        count = max(self.target.plan.affordable(2**23, 1024), 32)
         z = standard_normal(count, guide.centre(), sobol=False).index_fill(
             1, guide.blocks.globals, 0
         )

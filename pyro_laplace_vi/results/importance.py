@@ -13,7 +13,7 @@ from ..target.target import Target
 
 MAX_PARETO_K = 0.7
 # Weights this even are harmless whatever the shape of their tail.
-EVEN_WEIGHTS = 0.5
+EVEN_WEIGHTS = 0.25
 MIN_EFFECTIVE_SHARE = 0.05
 
 
@@ -25,9 +25,14 @@ class Weighted(NamedTuple):
 
 
 def weigh(target: Target, q: Gaussian, count: int, widening: float = 1.0) -> Weighted:
-    """Draw from `q`, or from a wider copy of it, which reaches tails that `q` is too narrow for."""
+    """Draw from `q`, or from a wider copy of it."""
     z, wide = standard_normal(count, q.loc), q.scaled(widening)
     return Weighted(widening * z, target.log_joint(wide.colour(z)) - wide.log_density(z))
+
+
+def weigh_widely(target: Target, q: Gaussian, count: int) -> Weighted:
+    """Draws that reach further than `q`, yet keep most of their weight if it is exact."""
+    return weigh(target, q, count, (1 + q.dim**-0.5) ** 0.5)
 
 
 def pareto_smoothed(log_ratios: Tensor) -> tuple[Tensor, float]:

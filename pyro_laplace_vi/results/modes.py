@@ -15,10 +15,11 @@ SAME_MODE = 4.0
 
 
 class OtherMode(NamedTuple):
-    log_mass: float
-    """A lower bound on its log evidence."""
-    coordinate: int
+    log_mass: float | None
+    """A lower bound on its log evidence. None for a mode of some locals, which rivals theirs."""
+    site: str
     """Where it differs most from the guide."""
+    gaussian: Gaussian | None = None
 
 
 def heaviest_other_mode(target: Target, q: Gaussian, origin: Gaussian) -> OtherMode | None:
@@ -44,4 +45,5 @@ def heaviest_other_mode(target: Target, q: Gaussian, origin: Gaussian) -> OtherM
     if not found:
         return None
     heaviest, log_mass = max(found, key=lambda pair: pair[1])
-    return OtherMode(log_mass, int(((heaviest.loc - q.loc) / q.sd).abs().argmax()))
+    site = target.layout.site_of(int(((heaviest.loc - q.loc) / q.sd).abs().argmax()))
+    return OtherMode(log_mass, site, heaviest)

@@ -21,7 +21,7 @@ def plot_fit(history: Sequence[Step], labels: list[str], draws: np.ndarray, titl
     figure = pyplot.figure(figsize=(13, 4 + 1.8 * rows), layout="constrained")
     figure.suptitle(title)
     top, bottom = figure.subfigures(2, height_ratios=[4, 1.8 * rows])
-    convergence, correlations, pair = top.subplots(1, 3)
+    convergence, correlations, pair = top.subplots(1, 3, gridspec_kw={"wspace": 0.08})
     _convergence(convergence, history)
     matrix = np.atleast_2d(np.corrcoef(draws.T))
     _correlations(correlations, matrix, labels)
@@ -32,6 +32,8 @@ def plot_fit(history: Sequence[Step], labels: list[str], draws: np.ndarray, titl
             continue
         column = draws[:, position]
         panel.hist(column, 40, range=tuple(np.quantile(column, [0.001, 0.999])), density=True)
+        for level, style in zip(np.quantile(column, [0.05, 0.5, 0.95]), ":-:"):
+            panel.axvline(level, color="black", linestyle=style, linewidth=1)
         panel.set(title=labels[position], yticks=[])
     pyplot.close(figure)  # A notebook shows it once, as the value of the cell.
     return figure
@@ -41,6 +43,9 @@ def _convergence(panel: Any, history: Sequence[Step]) -> None:
     steps = [step.step for step in history]
     panel.errorbar(steps, [s.elbo for s in history], [s.elbo_se for s in history], marker="o", ms=3)
     panel.set(xlabel="step", ylabel="ELBO", title="Convergence")
+    low, high = panel.get_ylim()
+    slack = max(0.5 - (high - low) / 2, 0)  # A change of far less than a nat should look small.
+    panel.set_ylim(low - slack, high + slack)
     panel.locator_params(axis="x", integer=True)
     panel.ticklabel_format(axis="y", useOffset=False)
     twin = panel.twinx()
@@ -50,8 +55,9 @@ def _convergence(panel: Any, history: Sequence[Step]) -> None:
 
 def _correlations(panel: Any, matrix: np.ndarray, labels: list[str]) -> None:
     image = panel.imshow(matrix, cmap="RdBu_r", vmin=-1, vmax=1)
-    panel.set_xticks(range(len(labels)), labels, rotation=90, fontsize=7)
-    panel.set_yticks(range(len(labels)), labels, fontsize=7)
+    size = min(10, 170 / len(labels))
+    panel.set_xticks(range(len(labels)), labels, rotation=90, fontsize=size)
+    panel.set_yticks(range(len(labels)), labels, fontsize=size)
     panel.set_title("Correlations")
     panel.figure.colorbar(image, ax=panel, shrink=0.8)
 

@@ -1,7 +1,6 @@
 """What `fit` returns."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
@@ -10,16 +9,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..errors import PoorFitWarning, require_positive
+from ..errors import require_positive
 from ..fitting.history import Step
 from ..fitting.status import Status
+from ..gaussian.families import Gaussian
 from ..guides.base import BaseGuide
+from ..guides.nested import AutoNestedLaplace
 from ..simulators.ledger import Ledger
 from ..target.seeding import seeded
 from .diagnosis import Diagnosis, judge
 from .evidence import THOROUGH_WORK, Evidence
 from .inference_data import CHAINS, to_inference_data
-from .plots import MAX_CORRELATED, plot_fit
+from .modes import OtherMode
+from .plots import MAX_CORRELATED, MAX_MARGINALS, plot_fit
 from .sampling import MAX_NUMBERS, draw_sites
 from .summary import labels_of, summarise
 
@@ -50,6 +52,7 @@ class Result:
     _seed: int
     diagnosis: Diagnosis | None = None
     """The latest check. `fit` makes one where that is cheap."""
+    _calls: int = 0
 
     @property
     def converged(self) -> bool:
@@ -90,7 +93,8 @@ class Result:
         :param seed: By default each call gives new draws, in a sequence fixed by the fit's seed.
         """
         if seed is None:
-            seed = self._seed = self._seed + 1
+            self._calls += 1
+            seed = self._seed + self._calls
         layout = self.guide.layout
         names = [*layout.sites, *layout.free_derived] if sites is None else sites
         with seeded(seed):
@@ -120,7 +124,7 @@ class Result:
             spends none, and uses the ROM or the last runs.
         """
         require_positive(num_draws=num_draws)
-        self.diagnosis = self._diagnose(num_draws, num_runs, THOROUGH_WORK)
+        self.diagnosis, _ = self._diagnose(num_draws, num_runs, THOROUGH_WORK)
         return self.diagnosis
 
     def to_arviz(self, num_samples: int = 2000, *, log_likelihood: bool | None = None) -> Any:
@@ -160,6 +164,11 @@ class Result:
         varying = (columns != columns[0]).any(0).nonzero()[:MAX_CORRELATED, 0]
         labels = labels_of(draws)
         title = f"{type(self.guide).__name__}: {self.status}"
+        if self.diagnosis is not None and self.diagnosis.adequate is not None:
+            title += ", a good match" if self.diagnosis.adequate else ", a poor match"
+        title += f" (of {len(labels):,} entries, the first are shown)" * (
+            len(labels) > MAX_MARGINALS
+        )
         return plot_fit(
             self.history, [labels[i] for i in varying], columns[:, varying].cpu().numpy(), title
         )
@@ -170,26 +179,31 @@ class Result:
 
         save(self, path)
 
-    def check_quickly(self) -> None:
-        """Diagnose the fit if that is cheap, and warn if it is poor."""
+    def check_quickly(self) -> Gaussian | None:
+        """Diagnose the fit if that is cheap. Returns a far heavier mode, if it finds one."""
         target = self._evidence.free_target(self.guide)
         count = 1024 if target is None else target.plan.affordable(QUICK_WORK, 1024)
-        if count >= 256:
-            self.diagnosis = self._diagnose(count, 0, QUICK_SEARCH_WORK)
-            if self.diagnosis.adequate is False:
-                warnings.warn(self.diagnosis.verdict, PoorFitWarning, stacklevel=3)
+        # A nested guide has few globals, and its checks of the locals cost little beside the fit.
+        if count < 256 and not isinstance(self.guide, AutoNestedLaplace):
+            return None
+        # Mixtures are where a fit is most likely to find the wrong mode.
+        work = QUICK_SEARCH_WORK * (64 if self.guide.layout.enumerated else 1)
+        self.diagnosis, other = self._diagnose(max(count, 32), 0, work)
+        if other is None or other.log_mass is None:
+            return None
+        return other.gaussian if other.log_mass > self.diagnosis.log_evidence + 1 else None
 
-    def _diagnose(self, num_draws: int, num_runs: int, work: int) -> Diagnosis:
+    def _diagnose(
+        self, num_draws: int, num_runs: int, work: int
+    ) -> tuple[Diagnosis, OtherMode | None]:
         guide, evidence = self.guide, self._evidence
-        with seeded(0):
-            return judge(
-                guide,
+        with seeded(self._seed):
+            draws, other = (
                 evidence.draws(guide, num_draws, num_runs, work),
-                converged=self.converged,
-                message=self.message,
-                other_mode=evidence.other_mode(guide, work),
-                local_variance=evidence.local_variance(guide),
+                evidence.other_mode(guide, work),
             )
+            variance = evidence.local_variance(guide)
+        return judge(guide, *draws, self.converged, self.message, other, variance), other
 
     def _small_sites(self) -> list[str]:
         layout = self.guide.layout

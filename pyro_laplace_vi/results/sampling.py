@@ -12,7 +12,7 @@ from ..guides.base import BaseGuide
 from ..target.layout import Layout
 from ..target.values import site_values
 from .evidence import THOROUGH_WORK, Evidence
-from .importance import are_reliable, pareto_smoothed, resampled, weigh
+from .importance import are_reliable, pareto_smoothed, resampled, weigh_widely
 
 # The most numbers that one call returns: 4 GB in float64.
 MAX_NUMBERS = 2**29
@@ -41,7 +41,7 @@ def draw_sites(
         z = standard_normal(min(block, count - start), guide.centre(), shuffled=True)
         if corrected is not None:
             z[:, guide.core_coordinates()] = corrected[start : start + block]
-        x = guide.draw(z)
+        x = guide.resample_locals(guide.draw(z)) if resample else guide.draw(z)
         if points is not None:
             points.append(x)
         x = target.solved(x) if layout.simulated & set(names) else x
@@ -59,7 +59,7 @@ def _corrected(guide: BaseGuide, evidence: Evidence, count: int) -> Tensor:
     if target is None:
         raise ValueError("Resampling needs an accurate ROM, and this fit ended without one.")
     room = max(count, target.plan.affordable(THOROUGH_WORK, MAX_POOL_NUMBERS // q.dim))
-    z, log_ratios = weigh(target, q, min(max(8 * count, 2**14), room), (1 + q.dim**-0.5) ** 0.5)
+    z, log_ratios = weigh_widely(target, q, min(max(8 * count, 2**14), room))
     weights, k = pareto_smoothed(log_ratios)
     if not are_reliable(weights, k):
         message = f"Resampling is unreliable here (Pareto k is {k:.2f}). See result.diagnose()."

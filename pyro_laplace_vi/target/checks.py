@@ -20,12 +20,13 @@ def check_observed(msg: Message, *, validate: bool) -> None:
     """Refuse observations that no value of the latents could make sense of."""
     name, fn, value = msg["name"], msg["fn"], torch.as_tensor(msg["value"])
     given = value.shape[: value.dim() - fn.event_dim]
+    rows = torch.Size(fn.batch_shape).numel()
     try:
         joint = torch.Size(broadcast_shape(given, fn.batch_shape))
     except ValueError:
         joint = None
-    crossed = joint is not None and joint.numel() > max(given.numel(), fn.batch_shape.numel())
-    if joint is None or (crossed and given.numel() == fn.batch_shape.numel()):
+    crossed = joint is not None and joint.numel() > max(given.numel(), rows)
+    if joint is None or (crossed and given.numel() == rows):
         raise ModelError(
             f"Site {name!r} observes data of shape {tuple(value.shape)} with a distribution of "
             f"shape {tuple(fn.batch_shape + fn.event_shape)}, so rows do not line up. Make the "

@@ -19,7 +19,7 @@ _SILENT_PARAMETERS = {"rate", "probs", "concentration", "concentration0", "conce
 
 def log_joint(run: Replay) -> Tensor:
     """The log density of the run's point, with enumerated sites summed out."""
-    terms = list(run.log_jacobians)
+    terms = [part.sum() for part in run.log_jacobians]
     for msg in run.sites.values():
         # With validation off, a negative rate or a probability above 1 still gives a number.
         terms += [torch.where(valid, 0.0, -torch.inf) for _, _, valid in parameter_checks(msg)]
@@ -30,6 +30,26 @@ def log_joint(run: Replay) -> Tensor:
             if msg["mask"] is not False and not msg["infer"].get("_deterministic"):
                 terms.append(_site_total(run, name))
     return sum(terms[1:], terms[0]).double()
+
+
+def log_terms(run: Replay) -> Tensor:
+    """The same as one long vector, split as finely as the model's distributions allow."""
+    terms = list(run.log_jacobians)
+    if run.layout.enumerated:
+        terms.append(eliminate(run).log_density)
+    for name, msg in () if run.layout.enumerated else run.sites.items():
+        if msg["mask"] is not False and not msg["infer"].get("_deterministic"):
+            plain = not isinstance(msg["scale"], Tensor)
+            terms.append(msg["scale"] * (pointwise_log_prob if plain else site_log_prob)(run, name))
+    return torch.cat([term.double().flatten() for term in terms])
+
+
+def pointwise_log_prob(run: Replay, name: str) -> Tensor:
+    """`site_log_prob`, with a term for each row even where `.to_event` has joined them."""
+    msg = run.sites[name]
+    while isinstance(msg["fn"], dist.Independent) and msg["mask"] is None:
+        msg["fn"] = msg["fn"].base_dist
+    return site_log_prob(run, name)
 
 
 def _site_total(run: Replay, name: str) -> Tensor:

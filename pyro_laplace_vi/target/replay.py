@@ -142,7 +142,7 @@ class Replay(Messenger):
             return unconstrained
         transform = bijection(fn.support)
         value = transform(unconstrained)
-        self.log_jacobians.append(weight * site.log_jacobian(transform, unconstrained, value).sum())
+        self.log_jacobians.append(weight * site.log_jacobian(transform, unconstrained, value))
         return value
 
 

@@ -16,7 +16,7 @@ from ..simulators.signature import Signature
 from ..simulators.simulator import Simulator
 from .batching import NUMERICAL_ERRORS
 from .checks import explain_non_finite, has_gaps
-from .density import log_joint
+from .density import log_joint, log_terms
 from .layout import Layout
 from .plan import Plan, make_plan
 from .program import Program
@@ -144,6 +144,10 @@ class Target:
         x = self.solved(x)
         values = self._map(self._at_point, x)
         return values + x[:, -1] if self.layout.calls else values
+
+    def terms(self, x: Tensor) -> Tensor:
+        """The elementwise terms that add up to `traced`."""
+        return self._map(lambda point: log_terms(Replay(self.layout, point).run(self.program)), x)
 
     def solved(self, x: Tensor) -> Tensor:
         """Each row followed by its simulator outputs and their log weight, if it lacks them."""

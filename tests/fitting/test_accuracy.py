@@ -212,3 +212,17 @@ def test_a_funnel_does_not_trap_the_start():
 def test_other_losses_and_optimisers(parts):
     data = regression_data()
     assert kl(fit(regression, *data, **parts()).guide, regression_posterior(*data)) < 0.01
+
+
+def test_zero_inflated_counts():
+    y = torch.tensor([0.0] * 150 + [9.0, 10.0, 11.0] * 50)
+
+    def model():
+        gate, rate = (
+            pyro.sample("gate", dist.Beta(1.0, 1.0)),
+            pyro.sample("rate", dist.Gamma(1.0, 0.01)),
+        )
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.ZeroInflatedPoisson(rate, gate=gate), obs=y)
+
+    assert fit(model).summary()["mean"].tolist() == pytest.approx([0.5, 10.0], rel=0.01)

@@ -29,6 +29,12 @@ def mixed(y=None, size=6):
         pyro.sample("y", dist.Normal(below, 1.0), obs=y)
 
 
+def grouped(y):
+    top = pyro.sample("top", dist.Normal(0.0, 3.0))
+    with pyro.plate("groups", len(y)):
+        pyro.sample("y", dist.StudentT(9.0, pyro.sample("a", dist.Normal(top, 1.0)), 1.0), obs=y)
+
+
 class GuideContract:
     guide_class: type
 
@@ -159,6 +165,16 @@ class GuideContract:
         train(mixed, other, pyro.optim.Adam({}), Trace_ELBO(), 2, torch.zeros(6))
         assert_close(fitted.median(), before)
         assert other.median().keys() == {"top", "below", "weights", "local"}
+
+    def test_scoring_other_data_or_refitting_changes_no_result(self):
+        y = torch.full((6,), 0.4)
+        result = fit(grouped, y, guide=self.guide_class(grouped))
+        before = result.summary()
+        Trace_ELBO().loss(grouped, result.guide, y + 5)
+        assert (result.summary() - before).abs().max(axis=None) < 0.01
+        refit = fit(grouped, y + 5, guide=result.guide)
+        assert (result.summary() - before).abs().max(axis=None) < 0.01
+        assert (refit.summary() - before).abs().max(axis=None) > 1
 
     def test_starts_where_init_loc_fn_says(self, data):
         start = torch.tensor([1.0, 2.0, 3.0])

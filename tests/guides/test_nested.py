@@ -352,3 +352,50 @@ def test_the_information_is_the_dense_hessians_arrowhead():
         torch.block_diag(*arrowhead.blocks),
         dense[blocks.index.flatten()][:, blocks.index.flatten()],
     )
+
+
+def gamma_poisson(y, joined=False):
+    shape = pyro.sample("shape", dist.LogNormal(0.0, 1.0))
+    with pyro.plate("groups", len(y)):
+        rate = pyro.sample("rate", dist.Gamma(shape, shape))
+        if not joined:
+            return pyro.sample("y", dist.Poisson(rate), obs=y)
+    pyro.factor("y", dist.Poisson(rate).log_prob(y).sum())
+
+
+def test_sparse_groups_are_integrated_exactly_or_flagged():
+    y = dist.Poisson(dist.Gamma(0.4, 0.4).sample((400,))).sample()
+    grid = torch.linspace(-2.5, 1, 400).exp()
+    marginal = dist.NegativeBinomial(grid, logits=-grid.log()).log_prob(y[:, None]).sum(0)
+    weights = (marginal + dist.Normal(0.0, 1.0).log_prob(grid.log())).softmax(0)
+    mean, sd = weights @ grid, (weights @ (grid - weights @ grid) ** 2).sqrt()
+    result = fit(gamma_poisson, y)
+    assert result.summary().loc["shape", ["mean", "sd"]].tolist() == pytest.approx(
+        [float(mean), float(sd)], abs=0.1 * float(sd)
+    )
+    # A group with no counts has a Gamma posterior, which only resampling can give.
+    rates = result.sample(1000, resample=True)["rate"][:, y == 0]
+    assert rates.std().item() == pytest.approx(float(mean**0.5 / (mean + 1)), rel=0.06)
+    assert "variance components" in fit(gamma_poisson, y, True).diagnosis.verdict
+
+
+def test_bimodal_locals_are_flagged():
+    def model():
+        scale = pyro.sample("scale", dist.LogNormal(0.0, 0.3))
+        with pyro.plate("groups", GROUPS):
+            pyro.sample(
+                "y", dist.Normal(pyro.sample("a", dist.Normal(0.0, scale)) ** 2, 0.3), obs=MEANS + 4
+            )
+
+    assert "other values of 'a'" in fit(model).diagnosis.verdict
+
+
+def test_bounded_locals_have_a_sane_elbo():
+    def model():
+        bound = pyro.sample("bound", dist.LogNormal(0.5, 0.5))
+        with pyro.plate("groups", GROUPS):
+            pyro.sample(
+                "y", dist.Normal(pyro.sample("a", dist.Uniform(-bound, bound)), 0.5), obs=MEANS
+            )
+
+    assert all(-50 < step.elbo < 0 for step in fit(model).history)

@@ -134,3 +134,14 @@ def test_the_hand_over_to_nuts():
     mcmc.run()
     (z,) = mcmc.get_samples().values()
     assert neutra.transform_sample(z)["x"].mean().item() == pytest.approx(2000, rel=0.2)
+
+
+def test_fit_moves_to_a_heavier_mode_that_its_check_finds():
+    def lopsided():
+        x = flat("x")
+        near, far = dist.Normal(3.0, 0.3).log_prob(x), dist.Normal(-14.0, 0.3).log_prob(x) + 8
+        pyro.factor("density", near.logaddexp(far))
+
+    result = fit(lopsided)
+    assert "began again" in result.reason
+    assert result.guide.median()["x"].item() == pytest.approx(-14, abs=0.01)

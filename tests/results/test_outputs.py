@@ -58,6 +58,7 @@ def test_arviz_with_masks_events_and_enumeration():
         pyro.factor("penalty", -(mean**2))
         pyro.sample("joined", dist.Normal(mean, 1.0).expand([3]).to_event(1), obs=Y[:3])
         with pyro.plate("rows", 4):
+            pyro.deterministic("copies", mean.expand(4))
             z = pyro.sample("z", dist.Bernoulli(0.5), infer={"enumerate": "parallel"})
             with pyro.poutine.mask(mask=torch.arange(4) > 0):
                 pyro.sample("y", dist.Normal(mean * z, 1.0), obs=Y[:4])
@@ -65,7 +66,10 @@ def test_arviz_with_masks_events_and_enumeration():
     data = fit(model).to_arviz(40)
     assert set(data.log_likelihood) == {"joined", "y"}
     assert data.log_likelihood["joined"].shape == (4, 10, 3)
-    assert data.posterior["z"].dims[-1] == "rows"
+    assert data.posterior["z"].dims[-1] == data.posterior["copies"].dims[-1] == "rows"
+    means = torch.as_tensor(data.posterior["mean"].values)[..., None, None] * torch.arange(2.0)
+    mixture = dist.Normal(means, 1.0).log_prob(Y[1:4, None]).exp().mean(-1).log()
+    assert data.log_likelihood["y"].values == pytest.approx(mixture.numpy())
     assert np.isnan(data.observed_data["y"].values).tolist() == [True, False, False, False]
 
 
