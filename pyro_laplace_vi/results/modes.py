@@ -33,6 +33,8 @@ def heaviest_other_mode(target: Target, q: Gaussian, origin: Gaussian) -> OtherM
     points = q.loc + sizes * reach * noise
     points[NUM_STARTS // 2 :] = 2 * q.loc - points[: NUM_STARTS // 2]
     points = torch.cat([points, mirrored[:4]])
+    if target.layout.enumerated:  # A mixture with merged components is far from every good mode.
+        points = torch.cat([points, sizes / 2 * torch.randn_like(noise)])
     z, _ = quadrature(2 * q.dim + 16, q.loc)
     found: list[tuple[Gaussian, float]] = []
     for end in ascend(target, points, by_gradients, every=True).ends:
