@@ -22,6 +22,10 @@ TIMED_OUT = "timed out"
 _RSS_UNITS_PER_GB = 1e9 if sys.platform == "darwin" else 1e9 / 1024
 
 
+def peak_memory_gb() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / _RSS_UNITS_PER_GB
+
+
 @dataclass(frozen=True)
 class Job:
     load_problem: Callable[[], Problem]  # called in the worker, so large data are never copied
@@ -71,7 +75,7 @@ def _work(job: Job, launched: float) -> Measurement:
     fitted, seconds = _timed(fit, job.seed)
     signal.alarm(0)
     process_seconds = time.time() - launched
-    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / _RSS_UNITS_PER_GB
+    peak_gb = peak_memory_gb()
 
     moments = site_moments(fitted.draw())
     warm_seconds = _timed(fit, job.seed)[1] if job.warm_fit and method.warms_up else nan

@@ -1,6 +1,8 @@
 """How far a set of draws lies from a reference posterior."""
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +29,17 @@ def site_moments(draws: Mapping[str, ArrayLike]) -> dict[str, Moments]:
     """Reduce each site's draws, which run along the first axis."""
     arrays = {site: np.asarray(values).astype(np.float64) for site, values in draws.items()}
     return {site: Moments(x.mean(0), x.std(0, ddof=1)) for site, x in arrays.items()}
+
+
+def write_moments(path: Path, moments: Mapping[str, Moments]) -> None:
+    stored = {site: {"mean": m.mean.tolist(), "sd": m.sd.tolist()} for site, m in moments.items()}
+    path.write_text(json.dumps(stored))
+
+
+def read_moments(path: Path) -> dict[str, Moments]:
+    """Read ``{site: {"mean": ..., "sd": ...}}``. Entries that are not dicts are notes."""
+    sites = {site: m for site, m in json.loads(path.read_text()).items() if isinstance(m, dict)}
+    return {site: Moments(np.array(m["mean"]), np.array(m["sd"])) for site, m in sites.items()}
 
 
 def moment_errors(estimate: Mapping[str, Moments], reference: Mapping[str, Moments]) -> Errors:

@@ -1,6 +1,5 @@
 """Plain `fit` on ten tutorial-style models: is each right against NUTS, or else flagged?"""
 
-import json
 import sys
 import time
 import warnings
@@ -19,7 +18,14 @@ from numpyro.infer import MCMC, NUTS, init_to_median
 from benchmarks.output import Record, collect, command_parser, print_table
 from benchmarks.problems import gallery_numpyro
 from benchmarks.problems.gallery import GALLERY, Data
-from benchmarks.scores import NUM_DRAWS, Moments, draw_errors, site_moments
+from benchmarks.scores import (
+    NUM_DRAWS,
+    Moments,
+    draw_errors,
+    read_moments,
+    site_moments,
+    write_moments,
+)
 from pyro_laplace_vi import ConvergenceWarning, ModelError, PoorFitWarning, fit
 
 MAX_ERROR = 0.25
@@ -81,11 +87,8 @@ def _trial(
 
 def _reference(name: str, data: Data, cache: Path) -> dict[str, Moments]:
     if not cache.exists():
-        moments = site_moments(_nuts(name, data))
-        stored = {site: m._asdict() for site, m in moments.items()}
-        cache.write_text(json.dumps(stored, default=lambda array: array.tolist()))
-    sites = json.loads(cache.read_text()).items()
-    return {site: Moments(np.array(m["mean"]), np.array(m["sd"])) for site, m in sites}
+        write_moments(cache, site_moments(_nuts(name, data)))
+    return read_moments(cache)
 
 
 def _nuts(name: str, data: Data) -> dict[str, np.ndarray]:

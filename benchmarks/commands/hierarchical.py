@@ -1,19 +1,16 @@
 """Plain `fit` on centred hierarchical models beside NUTS, and as the groups multiply."""
 
-import json
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-
-import numpy as np
 
 from benchmarks.measure import Job, measure
 from benchmarks.methods import METHODS, PLAIN_FIT
 from benchmarks.output import Record, collect, command_parser, print_table
 from benchmarks.problems import Problem, grouped
 from benchmarks.problems.posteriordb import load_reference
-from benchmarks.scores import Moments
+from benchmarks.scores import Moments, read_moments, write_moments
 
 PEER, LONG_NUTS, UNREFINED = "numpyro-nuts", "numpyro-nuts-long", "nested-unrefined"
 
@@ -75,15 +72,9 @@ def _reference(name: str, load: Callable[[], Problem], options: Namespace) -> di
         return load_reference(options.posteriordb, name)
     for folder in filter(None, [options.references, options.out]):
         if (path := folder / f"{name}.json").exists():
-            sites = json.loads(path.read_text()).items()
-            return {
-                n: Moments(np.array(m["mean"]), np.array(m["sd"]))
-                for n, m in sites
-                if isinstance(m, dict)
-            }
+            return read_moments(path)
     moments = measure(Job(load, LONG_NUTS, seed=1)).moments
-    stored = {site: {"mean": m.mean.tolist(), "sd": m.sd.tolist()} for site, m in moments.items()}
-    path.write_text(json.dumps(stored))
+    write_moments(path, moments)
     return moments
 
 

@@ -1,6 +1,5 @@
 """Score-function VI in a stock SVI loop: its path, and the cost of its steps."""
 
-import resource
 from collections.abc import Callable
 from math import inf
 from timeit import timeit
@@ -13,7 +12,7 @@ from pyro.infer import SVI
 from pyro.infer.autoguide import AutoMultivariateNormal
 
 from benchmarks.isolation import Metered
-from benchmarks.measure import _RSS_UNITS_PER_GB
+from benchmarks.measure import peak_memory_gb
 from benchmarks.methods.pyro_peers import stock_svi
 from benchmarks.output import Record
 from benchmarks.problems.black_box import Inverse, best_gaussian, darcy, kl
@@ -77,7 +76,7 @@ def step_cost(dim: int, warm_steps: int, timed_steps: int) -> Record:
         return 1e3 * timeit(svi.step, timer=solver.own_clock, number=timed_steps) / timed_steps
 
     ours = milliseconds(_new_svi(problem, solver, AutoFullCovariance, DEFAULT, 0))
-    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / _RSS_UNITS_PER_GB
+    peak_gb = peak_memory_gb()
     twin = problem.model(problem.twin)
     stock = milliseconds(stock_svi(twin, AutoMultivariateNormal(twin)))
     return {"d": dim, "ms": ours, "Pyro ms": stock, "ours / Pyro": ours / stock, "peak GB": peak_gb}
