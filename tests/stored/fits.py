@@ -1,0 +1,54 @@
+"""The fits whose files are kept here. Never edit them: the files are of exactly these models.
+
+For a new format version, run `python -m tests.stored.fits` and keep the earlier folders.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+
+from pyro_laplace_vi import (
+    AutoFullCovariance,
+    AutoLaplaceFamily,
+    AutoMeanField,
+    AutoNestedLaplace,
+    Simulator,
+    fit,
+)
+from pyro_laplace_vi.storage.archive import VERSION
+
+FOLDER = Path(__file__).parent
+GUIDES = [AutoFullCovariance, AutoMeanField, AutoLaplaceFamily, AutoNestedLaplace]
+COUNTS = torch.tensor([2, 9, 4, 14, 6, 1], dtype=torch.float64)
+TIMES = np.arange(1.0, 5.0)
+READINGS = torch.tensor([1.1, 0.62, 0.33, 0.2], dtype=torch.float64)
+
+
+def counts():
+    zero = COUNTS.new_zeros(())
+    level = pyro.sample("level", dist.Normal(zero, 3.0))
+    spread = pyro.sample("spread", dist.LogNormal(zero, 0.3))
+    with pyro.plate("groups", len(COUNTS)):
+        log_rate = pyro.sample("log_rate", dist.Normal(level, spread))
+        pyro.sample("counts", dist.Poisson(log_rate.exp()), obs=COUNTS)
+
+
+def decay(theta):
+    return theta[0] * np.exp(-theta[1] * TIMES)
+
+
+def readings(solve):
+    theta = pyro.sample("theta", dist.LogNormal(READINGS.new_zeros(2), 0.5).to_event(1))
+    pyro.sample("readings", dist.Normal(solve(theta), 0.05).to_event(1), obs=READINGS)
+
+
+if __name__ == "__main__":
+    folder = FOLDER / f"v{VERSION}"
+    folder.mkdir()
+    for guide in GUIDES:
+        fit(counts, guide=guide(counts), seed=0).save(folder / f"{guide.__name__}.npz")
+    solve = Simulator(decay, version="1")
+    fit(readings, solve, seed=0, checkpoint=folder / "checkpoint").save(folder / "simulator.npz")

@@ -1,0 +1,55 @@
+"""What an earlier release wrote still opens, and means the same."""
+
+import shutil
+
+import pytest
+from torch.testing import assert_close
+
+from pyro_laplace_vi import Simulator, load
+from pyro_laplace_vi.storage import archive
+from tests.models import fit
+from tests.stored.fits import FOLDER, GUIDES, counts, decay, readings
+
+pytestmark = pytest.mark.parametrize("version", range(1, archive.VERSION + 1))
+
+
+def assert_same_posterior(stored, fresh):
+    assert stored.converged and len(stored.history) > 1
+    old, new = stored.sample(4000), fresh.sample(4000)
+    assert old.keys() == new.keys()
+    for site, draws in new.items():
+        standardised = (old[site] - draws.mean(0)) / draws.std(0)
+        assert standardised.mean(0).abs().max() < 0.15
+        assert_close(old[site].std(0), draws.std(0), rtol=0.15, atol=0)
+
+
+def logging_simulator(inputs):
+    def solver(theta):
+        inputs.append(tuple(theta))
+        return decay(theta)
+
+    return Simulator(solver, version="1")
+
+
+@pytest.mark.parametrize("guide", GUIDES)
+def test_a_stored_result_opens(version, guide):
+    stored = load(FOLDER / f"v{version}" / f"{guide.__name__}.npz", counts)
+    assert type(stored.guide) is guide
+    assert_same_posterior(stored, fit(counts, guide=guide(counts)))
+
+
+def test_a_stored_simulator_result_opens_without_a_run(version):
+    inputs = []
+    stored = load(FOLDER / f"v{version}" / "simulator.npz", readings, logging_simulator(inputs))
+    assert stored.diagnose().adequate and stored.num_runs > 0
+    assert_same_posterior(stored, fit(readings, Simulator(decay)))
+    assert not inputs
+
+
+def test_a_stored_checkpoint_resumes_and_repeats_no_run(version, tmp_path):
+    folder = shutil.copytree(FOLDER / f"v{version}" / "checkpoint", tmp_path / "checkpoint")
+    paid_for = {tuple(archive.read(file)[0].tolist()) for file in folder.glob("runs/*.npz")}
+    inputs = []
+    resumed = fit(readings, logging_simulator(inputs), checkpoint=folder)
+    assert len(inputs) < len(paid_for) and paid_for.isdisjoint(inputs)
+    assert_same_posterior(resumed, fit(readings, Simulator(decay)))
