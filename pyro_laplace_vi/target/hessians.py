@@ -70,9 +70,12 @@ def has_second_derivatives(target: Target, q: Gaussian) -> bool:
         exact = q.pull(hessian_products(target, x, direction[None]))
     except RuntimeError:
         return False
-    steps = x.new_tensor([1e-3, 1e-5, 1e-7])[:, None]
+    # Far from the posterior, only a long step rises above the rounding of the gradients.
+    steps = x.new_tensor([1.0, 1e-1, 1e-3, 1e-5, 1e-7])[:, None]
     values, gradients, _ = target.evaluate(
         torch.cat([x + steps * direction, x - steps * direction])
     )
-    errors = (q.pull(gradients[:3] - gradients[3:]) / (2 * steps) - exact).norm(dim=-1)
-    return not values.isfinite().all() or bool(errors.min() <= 1e-3 * (1 + exact.norm()))
+    ahead, behind = gradients.chunk(2)
+    errors = (q.pull(ahead - behind) / (2 * steps) - exact).norm(dim=-1)
+    at_an_edge = not values.view(2, -1)[:, 2:].isfinite().all()
+    return at_an_edge or bool((errors <= 1e-3 * (1 + exact.norm())).any())

@@ -245,6 +245,20 @@ class Square(torch.autograd.Function):
         return 2 * ctx.saved_tensors[0] * gradient
 
 
+def test_a_far_start_is_not_taken_for_missing_derivatives():
+    score = torch.linspace(70, 130, 400)
+    x = torch.stack([torch.ones(400), (score > 90).double(), score, (score > 90) * score], -1)
+
+    def model():
+        beta = pyro.sample("beta", dist.Normal(0.0, 1e6).expand([4]).to_event(1))
+        sigma = pyro.sample("sigma", dist.HalfCauchy(2.5))
+        pyro.sample("y", dist.Normal(x @ beta, sigma).to_event(1), obs=score + score.sin())
+
+    for _ in range(30):
+        pyro.clear_param_store()
+        assert AutoLaplaceFamily(model)()["beta"].isfinite().all()
+
+
 @pytest.mark.parametrize("square", [Simulator(np.square), Square.apply, lambda x: x.detach() ** 2])
 def test_without_second_derivatives_it_names_the_guide_to_use(square):
     with pytest.raises(ModelError, match="Use AutoFullCovariance"):
