@@ -14,6 +14,8 @@ from ..target.target import Target
 from .importance import Weighted, weigh, weigh_widely
 from .modes import NUM_STARTS, OtherMode, heaviest_other_mode
 
+# Log ratios that vary less than this leave a quick check nothing to find in the tails.
+EXACT_SPREAD = 0.2
 # Numbers that a check or a resampling that the user asks for may compute.
 THOROUGH_WORK = 2**28
 # The same for each of the dozens of steps in a search for modes.
@@ -48,7 +50,10 @@ class Evidence:
             paid = weigh(self.target, q, num_runs)
         elif target is not None and (self.last_batch is None or work == THOROUGH_WORK):
             count = min(num_draws, max(target.plan.affordable(THOROUGH_WORK, num_draws), 256))
-            return weigh(target, q, count), weigh_widely(target, q, count)
+            own = weigh(target, q, count)
+            if work < THOROUGH_WORK and own.log_ratios.std() < EXACT_SPREAD:
+                return own, own
+            return own, weigh_widely(target, q, count)
         else:
             x, values = self.last_batch or (q.loc[None][:0], q.loc[:0])
             paid = Weighted(q.whiten(x), values - q.log_density(q.whiten(x)))
