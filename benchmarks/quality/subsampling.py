@@ -19,7 +19,7 @@ from pyro_laplace_vi.gaussian.draws import standard_normal
 from pyro_laplace_vi.target.program import Program
 from pyro_laplace_vi.target.values import site_values
 
-GROUPS, STEPS, SEEDS = 100, 600, 3
+GROUPS, STEPS, SEEDS = 100, 600, 10
 LOCAL = "alpha"
 # The rows and the groups in a minibatch. None is all of them.
 MINIBATCHES = {"all rows": (None, None), "10% of rows": (100, None), "10% of groups": (None, 10)}

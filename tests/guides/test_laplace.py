@@ -246,11 +246,11 @@ class Square(torch.autograd.Function):
 
 
 def test_a_far_start_is_not_taken_for_missing_derivatives():
-    score = torch.linspace(70, 130, 400)
-    x = torch.stack([torch.ones(400), (score > 90).double(), score, (score > 90) * score], -1)
+    score, flag = torch.linspace(70, 130, 400), (torch.arange(400) % 5 > 0).double()
+    x = torch.stack([torch.ones(400), flag, score, flag * score], -1)
 
     def model():
-        beta = pyro.sample("beta", dist.Normal(0.0, 1e6).expand([4]).to_event(1))
+        beta = pyro.sample("beta", dist.Normal(0.0, 1e7).expand([4]).to_event(1))
         sigma = pyro.sample("sigma", dist.HalfCauchy(2.5))
         pyro.sample("y", dist.Normal(x @ beta, sigma).to_event(1), obs=score + score.sin())
 
