@@ -93,7 +93,7 @@ def judge(
         adequate = None
         more = "diagnose(num_runs=200)" if guide.layout.calls else "diagnose()"
         finding = f"There were too few draws to judge the guide. Take more with {more}."
-    elif not (can_resample or are_reliable(weights, k)) or shift > MAX_SHIFT + 3 / count**0.5:
+    elif not (can_resample or are_reliable(weights, k)) or shift > _allowed_shift(count):
         finding = f"The guide is a poor match to the posterior, most of all at {site!r}. "
         finding += _next_step(guide, can_resample)
     elif gap > MAX_GAP * math.sqrt(groups):
@@ -122,6 +122,16 @@ def judge(
         math.hypot(noise, gap),
         f"{message} {finding}",
     )
+
+
+def is_doubtful(guide: BaseGuide, draws: Weighted, wide: Weighted) -> bool:
+    """Whether these draws pass the guide only because they are so few."""
+    shift, _ = _largest_shift(guide, draws.z, wide.z, pareto_smoothed(wide.log_ratios)[0])
+    return MAX_SHIFT < shift <= _allowed_shift(len(draws.z))
+
+
+def _allowed_shift(count: int) -> float:
+    return MAX_SHIFT + 3 / count**0.5
 
 
 def _largest_shift(guide: BaseGuide, z: Tensor, wide: Tensor, weights: Tensor) -> tuple[float, str]:

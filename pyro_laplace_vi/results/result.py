@@ -17,7 +17,7 @@ from ..guides.base import BaseGuide
 from ..guides.nested import AutoNestedLaplace
 from ..simulators.ledger import Ledger
 from ..target.seeding import seeded
-from .diagnosis import Diagnosis, judge
+from .diagnosis import Diagnosis, is_doubtful, judge
 from .evidence import THOROUGH_WORK, Evidence
 from .inference_data import CHAINS, to_inference_data
 from .modes import OtherMode
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 MAX_SUMMARY_ENTRIES = 1000
 # A summary takes fewer draws rather than hold more numbers than this.
 MAX_SUMMARY_NUMBERS = 2**25
+CHECK_DRAWS = 4096
 # Numbers that the check inside `fit` may compute: for its draws, and for each step toward a mode.
 QUICK_WORK = 2**23
 QUICK_SEARCH_WORK = 2**19
@@ -117,7 +118,7 @@ class Result:
         num_samples = self._usual_count() if num_samples is None else num_samples
         return summarise(self.sample(num_samples, sites=names, resample=resample, seed=0))
 
-    def diagnose(self, num_draws: int = 4096, *, num_runs: int = 0) -> Diagnosis:
+    def diagnose(self, num_draws: int = CHECK_DRAWS, *, num_runs: int = 0) -> Diagnosis:
         """Check the guide against the posterior by importance weights, and look for other modes.
 
         :param num_runs: With a simulator, spend this many new runs on the check. By default it
@@ -203,6 +204,11 @@ class Result:
                 evidence.other_mode(guide, work),
             )
             variance = evidence.local_variance(guide)
+            target = evidence.free_target(guide)
+            if work < THOROUGH_WORK and target is not None and draws[0] is not draws[1]:
+                more = target.plan.affordable(2 * QUICK_WORK, CHECK_DRAWS)
+                if more > num_draws and is_doubtful(guide, *draws):
+                    draws = evidence.draws(guide, more, 0, work)
         return judge(guide, *draws, self.converged, self.message, other, variance), other
 
     def _small_sites(self) -> list[str]:

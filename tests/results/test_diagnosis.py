@@ -145,3 +145,11 @@ def test_fit_moves_to_a_heavier_mode_that_its_check_finds():
     result = fit(lopsided)
     assert "began again" in result.reason
     assert result.guide.median()["x"].item() == pytest.approx(-14, abs=0.01)
+
+
+@pytest.mark.filterwarnings("ignore::pyro_laplace_vi.PoorFitWarning")
+def test_fit_takes_more_draws_only_when_in_doubt():
+    def draws_taken(df):
+        return fit(lambda: pyro.sample("x", dist.StudentT(df))).diagnosis.num_draws
+
+    assert draws_taken(3.0) > draws_taken(100.0)
