@@ -14,8 +14,10 @@ from ..target.target import Target
 from .importance import Weighted, weigh, weigh_widely
 from .modes import NUM_STARTS, OtherMode, heaviest_other_mode
 
-# Log ratios that vary less than this leave a quick check nothing to find in the tails.
-EXACT_SPREAD = 0.2
+# Where draws are costly, the check in `fit` skips the tails if the log ratios vary less than this.
+EXACT_SPREAD = 0.1
+# Numbers that the check inside `fit` may compute for one set of draws.
+QUICK_WORK = 2**23
 # Numbers that a check or a resampling that the user asks for may compute.
 THOROUGH_WORK = 2**28
 # The same for each of the dozens of steps in a search for modes.
@@ -51,7 +53,8 @@ class Evidence:
         elif target is not None and (self.last_batch is None or work == THOROUGH_WORK):
             count = min(num_draws, max(target.plan.affordable(THOROUGH_WORK, num_draws), 256))
             own = weigh(target, q, count)
-            if work < THOROUGH_WORK and own.log_ratios.std() < EXACT_SPREAD:
+            is_costly = 4 * count * target.plan.work > QUICK_WORK
+            if work < THOROUGH_WORK and is_costly and own.log_ratios.std() < EXACT_SPREAD:
                 return own, own
             return own, weigh_widely(target, q, count)
         else:

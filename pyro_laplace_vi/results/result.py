@@ -18,7 +18,7 @@ from ..guides.nested import AutoNestedLaplace
 from ..simulators.ledger import Ledger
 from ..target.seeding import seeded
 from .diagnosis import Diagnosis, is_doubtful, judge
-from .evidence import THOROUGH_WORK, Evidence
+from .evidence import QUICK_WORK, THOROUGH_WORK, Evidence
 from .inference_data import CHAINS, to_inference_data
 from .modes import OtherMode
 from .plots import MAX_CORRELATED, MAX_MARGINALS, plot_fit
@@ -33,8 +33,7 @@ MAX_SUMMARY_ENTRIES = 1000
 # A summary takes fewer draws rather than hold more numbers than this.
 MAX_SUMMARY_NUMBERS = 2**25
 CHECK_DRAWS = 4096
-# Numbers that the check inside `fit` may compute: for its draws, and for each step toward a mode.
-QUICK_WORK = 2**23
+# Numbers that the check inside `fit` may compute for each step toward a mode.
 QUICK_SEARCH_WORK = 2**19
 
 

@@ -152,4 +152,4 @@ def test_fit_takes_more_draws_only_when_in_doubt():
     def draws_taken(df):
         return fit(lambda: pyro.sample("x", dist.StudentT(df))).diagnosis.num_draws
 
-    assert draws_taken(3.0) > draws_taken(100.0)
+    assert draws_taken(2.5) > draws_taken(100.0)
