@@ -13,7 +13,7 @@ from ..target.target import Target, run_simulator
 from .rom import Rom
 
 MAX_TRAINING_RUNS = 200
-RUNS_PER_DIMENSION = 16
+RUNS_PER_DIMENSION = 32
 
 Runs = list[tuple[Tensor, Tensor]]
 """For each simulator call of the model, a batch of inputs and their outputs."""
