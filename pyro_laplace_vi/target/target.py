@@ -118,7 +118,7 @@ class Target:
         """The log joint at each row, or minus infinity where it is not finite."""
         with torch.no_grad():
             x = self._paid_for(x)
-            return self._in_chunks(lambda rows: self._values_only(x[rows]), x).values
+            return self._in_chunks(lambda rows: self._values_only(x[rows]), x, 0).values
 
     def evaluate(self, x: Tensor, weights: Tensor | None = None) -> Evaluation:
         """The log joint and its gradient at each row. Given weights, also by the model's params."""
@@ -130,7 +130,7 @@ class Target:
             return self._with_gradients(x[rows], None if weights is None else weights[rows])
 
         with torch.enable_grad():
-            return self._in_chunks(on, x)
+            return self._in_chunks(on, x, self.layout.dim)
 
     def values_and_param_gradient(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The log joint at each row, and the gradient of its mean by the model's params."""
@@ -220,34 +220,24 @@ class Target:
                 param_gradient = torch.zeros_like(param_gradient)
         return Evaluation(values, gradients, param_gradient)
 
-    def _in_chunks(self, fn: Callable[[slice], Evaluation], x: Tensor) -> Evaluation:
+    def _in_chunks(self, fn: Callable[[slice], Evaluation], x: Tensor, width: int) -> Evaluation:
+        """A point at which the model raises has no density. `width` is that of the gradients."""
         size = math.ceil(len(x) / math.ceil(len(x) / self.plan.chunk))
         pending = [(start, min(start + size, len(x))) for start in range(0, len(x), size)][::-1]
-        done: list[Evaluation | None] = []
+        # Filled in place: small results that outlive their chunk would pin its memory in the heap.
+        values, gradients = x.new_full((len(x),), -torch.inf), x.new_zeros(len(x), width)
+        param_gradient = x.new_zeros(0)
         while pending:
             start, stop = pending.pop()
             try:
-                done.append(fn(slice(start, stop)))
+                part = fn(slice(start, stop))
             except ModelError:
                 raise
             except NUMERICAL_ERRORS:  # One bad point fails its whole chunk: find it.
                 if (middle := (start + stop) // 2) > start:
                     pending += [(middle, stop), (start, middle)]
-                else:
-                    done.append(None)
-        return _join(done, x[:, : self.layout.dim])
-
-
-def _join(parts: list[Evaluation | None], x: Tensor) -> Evaluation:
-    """Join the evaluations of chunks, where None is a point at which the model raised."""
-    good = [part for part in parts if part is not None]
-    if len(parts) == len(good) == 1:
-        return good[0]
-    like = good[0] if good else Evaluation(x[:1, 0], x, x.new_zeros(0))
-    failure = Evaluation(
-        x.new_full((1,), -torch.inf),
-        torch.zeros_like(like.gradients[:1]),
-        torch.zeros_like(like.param_gradient),
-    )
-    values, gradients, param_gradients = zip(*(part or failure for part in parts))
-    return Evaluation(torch.cat(values), torch.cat(gradients), torch.stack(param_gradients).sum(0))
+                continue
+            values[start:stop], gradients[start:stop] = part.values, part.gradients
+            param_gradient = part.param_gradient + (param_gradient if len(param_gradient) else 0)
+            del part
+        return Evaluation(values, gradients, param_gradient)
