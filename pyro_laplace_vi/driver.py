@@ -113,20 +113,17 @@ def fit(
             heavier = result.check_quickly()
     if heavier is not None and explore and checkpoint is None:
         guide.move_to(type(guide.gaussian()).from_root(heavier.loc, heavier.factor))
-        options: dict[str, Any] = {
-            "loss": loss,
-            "optim": optim,
-            "callback": callback,
-            "progress": progress,
-        }
         again = fit(
             model,
             *args,
             model_kwargs=model_kwargs,
             guide=guide,
+            loss=loss,
+            optim=optim,
             seed=seed,
             max_steps=max_steps,
-            **options,
+            callback=callback,
+            progress=progress,
         )
         again.reason = f"{reason} It began again from a heavier mode than the first that it found."
         return again

@@ -1,5 +1,6 @@
 """What our losses share: binding to a model, and speaking Pyro's ELBO interface."""
 
+import math
 from abc import abstractmethod
 from typing import Any
 
@@ -115,6 +116,10 @@ def _announce(params: dict[str, Tensor]) -> None:
         view = leaf.view_as(leaf)
         view.unconstrained = lambda leaf=leaf: leaf  # type: ignore[attr-defined]
         poutine.runtime.effectful(lambda _, view=view: view, type="param")(name, name=name)
+
+
+def standard_error(signal: Tensor) -> float:
+    return float(signal.std()) / math.sqrt(len(signal)) if len(signal) > 1 else 0.0
 
 
 def fill_invalid(log_ratios: Tensor, weights: Tensor) -> Tensor:

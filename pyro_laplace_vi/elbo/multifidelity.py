@@ -11,10 +11,11 @@ from ..errors import require_choice, require_positive
 from ..gaussian.families import Gaussian
 from ..roms.surrogate import Runs, Surrogate
 from ..target.target import Target
+from .base import standard_error
 from .baselines import grouped_draws
 from .coefficients import Coefficient, slopes, through_matrices
 from .quadratic import Quadratic
-from .score import Batch, ScoreELBO, Sums, score_lengths, standard_error
+from .score import Batch, ScoreELBO, Sums, score_lengths
 
 
 class MultifidelityELBO(ScoreELBO):

@@ -15,7 +15,7 @@ from ..gaussian.svec import SQRT2
 from ..simulators.simulator import no_gradients
 from ..target.seeding import new_seed
 from ..target.target import Target, run_simulator
-from .base import BatchedELBO, fill_invalid
+from .base import BatchedELBO, fill_invalid, standard_error
 
 
 class PathwiseELBO(BatchedELBO):
@@ -58,7 +58,7 @@ class PathwiseELBO(BatchedELBO):
         return Estimate(
             gaussian,
             elbo=float(elbo),
-            elbo_se=float(pairs.std()) / math.sqrt(len(pairs)) if len(pairs) > 1 else 0.0,
+            elbo_se=standard_error(pairs),
             gradient=torch.cat([gradient, param_gradient / len(z)]),
             precision=identity_like(moment) - (moment + moment.t()) / 2,
             precision_noise=noise,

@@ -1,6 +1,5 @@
 """The ELBO from values of the log joint alone."""
 
-import math
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +13,7 @@ from ..gaussian.families import Gaussian, identity_like
 from ..gaussian.svec import SQRT2
 from ..target.program import Program
 from ..target.target import Target
-from .base import BatchedELBO
+from .base import BatchedELBO, standard_error
 from .baselines import Baseline, Sampling, centred, grouped_draws
 from .quadratic import Evaluations, Quadratic, basis_for
 
@@ -89,16 +88,15 @@ class ScoreELBO(BatchedELBO):
         z, groups = grouped_draws(self.num_particles, gaussian.loc, self.sampling)
         quadratic = self._quadratic(gaussian)
         values, param_gradient, sums = self._measure(gaussian, target, quadratic, z, groups, learn)
-        self.last_batch = (gaussian.colour(z), values) if learn else self.last_batch
-        if learn and self.control_variate:
-            self.evaluations.add(gaussian, gaussian.colour(z), values)
+        if learn:
+            self.last_batch = gaussian.colour(z), values
+            if self.control_variate:
+                self.evaluations.add(gaussian, *self.last_batch)
         estimate = self._assemble(gaussian, quadratic, sums, param_gradient)
         # After a long step the quadratic extrapolates, and the plain mean is the better ELBO.
         log_ratios = values - gaussian.log_density(z)
-        if standard_error(log_ratios) < estimate.elbo_se / 2:
-            return replace(
-                estimate, elbo=float(log_ratios.mean()), elbo_se=standard_error(log_ratios)
-            )
+        if (error := standard_error(log_ratios)) < estimate.elbo_se / 2:
+            return replace(estimate, elbo=float(log_ratios.mean()), elbo_se=error)
         return estimate
 
     def _quadratic(self, q: Gaussian) -> Quadratic:
@@ -176,10 +174,6 @@ class ScoreELBO(BatchedELBO):
 def score_lengths(z: Tensor) -> Tensor:
     """The squared length of each draw's full score."""
     return (z.square().sum(-1).square() + z.shape[-1]) / 2
-
-
-def standard_error(signal: Tensor) -> float:
-    return float(signal.std()) / math.sqrt(len(signal)) if len(signal) > 1 else 0.0
 
 
 def _spectral_noise(weights: Tensor, lengths: Tensor) -> float:

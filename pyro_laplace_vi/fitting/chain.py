@@ -6,6 +6,7 @@ from statistics import median
 
 from torch import Tensor
 
+from ..elbo.base import standard_error
 from ..gaussian.families import Gaussian
 from ..gaussian.paths import divergence, toward
 from ..roms.surrogate import Surrogate
@@ -63,7 +64,7 @@ class Chain:
             self.radius = min(max(self.radius, 0.1), 1e12)
         self.level = level
         if len(ratios := (values - self.q.log_density(z))[valid]) > 1:
-            self.elbo, self.elbo_se = float(ratios.mean()), float(ratios.std()) / len(ratios) ** 0.5
+            self.elbo, self.elbo_se = float(ratios.mean()), standard_error(ratios)
 
     def head_for(self, goal: Gaussian, promise: float) -> None:
         self.goal, self.promise, self.previous = goal, promise, self.q

@@ -92,13 +92,11 @@ def _examine(program: Program, guide: BaseGuide | None) -> tuple[Program, Tensor
     else:
         layout, start = guide.layout, guide.centre()
     target = _on_all_rows(program, layout, start)
-    if not target.plan.accepts_gradients and not program.with_tensors().is_same_data(program):
-        with suppress(*_TYPE_ERRORS):
-            return (
-                program.with_tensors(),
-                start,
-                _on_all_rows(program.with_tensors(), layout, start),
-            )
+    if not target.plan.accepts_gradients:
+        converted = program.with_tensors()
+        if not converted.is_same_data(program):
+            with suppress(*_TYPE_ERRORS):
+                return converted, start, _on_all_rows(converted, layout, start)
     return program, start, target
 
 
