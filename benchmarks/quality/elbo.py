@@ -16,7 +16,7 @@ from benchmarks.quality.fits import fresh_fit
 from pyro_laplace_vi import AutoLaplaceFamily
 from pyro_laplace_vi.gaussian.corrections import covariance_factor
 from pyro_laplace_vi.gaussian.families import FullGaussian, Gaussian
-from pyro_laplace_vi.target.hessians import information
+from pyro_laplace_vi.target.information import Information
 from pyro_laplace_vi.target.program import Program
 from pyro_laplace_vi.target.target import Target
 
@@ -64,7 +64,7 @@ def _mode(target: Target, near: Gaussian) -> Tensor:
 
 
 def _laplace(target: Target, mode: Tensor) -> Gaussian:
-    return FullGaussian(mode, covariance_factor(information(target, mode, torch.eye(len(mode)))))
+    return FullGaussian(mode, covariance_factor(Information()(target, mode, torch.eye(len(mode)))))
 
 
 def _pyros(model: Model, args: Args, target: Target, mode: Tensor) -> Gaussian:

@@ -26,6 +26,9 @@ class BatchedELBO(Trace_ELBO):
     With a guide that is not one of ours it is `Trace_ELBO`.
     """
 
+    resample = True
+    """Whether each estimate takes new draws."""
+
     def __init__(self, num_particles: int, **options: Any) -> None:
         if not isinstance(num_particles, int) or num_particles < 1:
             raise ValueError(f"num_particles must be a positive integer, not {num_particles!r}.")

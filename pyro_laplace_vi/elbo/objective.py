@@ -51,7 +51,8 @@ class Objective:
 
     def estimate(self) -> Estimate:
         """A new estimate here."""
-        estimate = self.loss.estimate(self.guide.current(self.target), self.target)
+        gaussian = self.guide.current(self.target, is_noisy=self.loss.resample)
+        estimate = self.loss.estimate(gaussian, self.target)
         estimate = self.guide.chart(estimate, list(self.target.params.values()))
         if not len(estimate.param_part(estimate.gradient)):
             return estimate

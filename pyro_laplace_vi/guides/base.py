@@ -102,8 +102,8 @@ class BaseGuide(AutoContinuous):
         """The Gaussian with its graph. With a target, this is a training step on it."""
         raise NotImplementedError
 
-    def current(self, target: Any) -> Gaussian:
-        """The Gaussian at which to estimate the ELBO on this target."""
+    def current(self, target: Any, *, is_noisy: bool) -> Gaussian:
+        """The Gaussian at which to estimate the ELBO on this target, with new or fixed draws."""
         return self.gaussian()
 
     def chart(self, estimate: Estimate, params: list[Tensor]) -> Estimate:

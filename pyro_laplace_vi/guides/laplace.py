@@ -22,7 +22,8 @@ from ..gaussian.corrections import (
 from ..gaussian.estimate import Estimate
 from ..gaussian.families import DiagonalGaussian, FullGaussian, Gaussian
 from ..gaussian.svec import SQRT2
-from ..target.hessians import information, slope
+from ..target.hessians import slope
+from ..target.information import Information
 from ..target.program import Model, Program
 from ..target.prototype import InitFn
 from ..target.target import Target
@@ -99,10 +100,11 @@ class AutoLaplaceFamily(BaseGuide):
         self.correction, self.init_psi = correction, init_psi
         self.is_whitened, self.shares_psi = basis == "whitened", psi == "site"
         self.data = TrainingData()
-        self.information_of: Callable[[Any, Tensor, Tensor], Tensor] = information
+        self.information_of: Callable[..., Tensor] = Information()
         self._informed_at: Tensor | None = None
         self._minibatches = 0
         self._live: tuple[Precision, FullGaussian] | None = None
+        self._cached: tuple[list[Tensor], Precision, FullGaussian] | None = None
 
     def _create_params(self, start: Tensor, program: Program) -> None:
         check_dense(self)
@@ -163,8 +165,10 @@ class AutoLaplaceFamily(BaseGuide):
             # Where the information is flat, the basis follows the curvature that psi has learned.
             own = matrix.diagonal().abs()
             added = diagonal_dominance(own[:, None, None], psi[self._groups, None])[:, 0]
-            values, vectors = torch.linalg.eigh(matrix)
-            typical = vectors * values.abs() @ vectors.T + added.diag()
+            typical = matrix + added.diag()
+            if torch.linalg.cholesky_ex(matrix).info:
+                values, vectors = torch.linalg.eigh(matrix)
+                typical = vectors * values.abs() @ vectors.T + added.diag()
             if (typical - torch.eye(len(own)).to(own)).abs().sum(1).max() < MAX_DRIFT:
                 return Precision(basis, matrix, psi)
             change = covariance_factor(typical)
@@ -186,10 +190,12 @@ class AutoLaplaceFamily(BaseGuide):
     def _is_minibatch(self, target: Any) -> bool:
         return target.plan.is_random or self.data.is_new
 
-    def _on(self, target: Any) -> tuple[Precision, FullGaussian]:
-        """The guide on one target, differentiable by the params."""
+    def _on(self, target: Any, is_noisy: bool) -> tuple[Precision, FullGaussian]:
+        """The guide on one target, with its graph. A noisy step needs no exact information."""
         leaves = self.leaves()
-        matrix = self.information_of(target, leaves["loc"], self.recall("basis"))
+        may_lag = is_noisy and self.is_whitened and not self._is_minibatch(target)
+        known = self.recall("information") if may_lag else None
+        matrix = self.information_of(target, leaves["loc"], self.recall("basis"), known)
         precision = self._renewed(matrix, leaves)
         if self._is_minibatch(target):  # Its noise is no reason to rescale psi.
             precision = precision._replace(psi=leaves["psi"].exp())
@@ -210,11 +216,11 @@ class AutoLaplaceFamily(BaseGuide):
         if not torch.equal(precision.psi, leaves["psi"].exp()):
             leaves["psi"].copy_(precision.psi.log())
         self.remember(basis=precision.basis, information=precision.information)
-        self._informed_at = None if is_minibatch else self.centre()
+        self._informed_at = None
 
     @torch.no_grad()
-    def _trained(self) -> Precision:
-        """The precision at the current mean: on all the training data, if they are at hand."""
+    def _trained(self) -> tuple[Precision, FullGaussian]:
+        """The guide at the current mean: on all the training data, if they are at hand."""
         loc = self.centre()
         if self.data.settle(loc):
             self._informed_at = None
@@ -224,11 +230,21 @@ class AutoLaplaceFamily(BaseGuide):
             if matrix.isfinite().all():
                 self.remember(information=matrix)
             self._informed_at = loc
-        return self._renewed(self.recall("information"), self.leaves())
+        return self._remembered()
 
     @torch.no_grad()
+    def _remembered(self) -> tuple[Precision, FullGaussian]:
+        """The guide on the remembered information. `Predictive` asks for it once for each draw."""
+        leaves = self.leaves()
+        state = [*leaves.values(), self.recall("basis"), self.recall("information")]
+        if self._cached is None or not all(map(torch.equal, state, self._cached[0])):
+            precision = self._renewed(state[-1], leaves)
+            q = self._gaussian_of(self.centre(), precision)
+            self._cached = [part.detach().clone() for part in state], precision, q
+        return self._cached[1:]
+
     def gaussian(self) -> Gaussian:
-        return self._gaussian_of(self.centre(), self._trained())
+        return self._trained()[1]
 
     @torch.no_grad()
     def move_to(self, gaussian: Gaussian) -> None:
@@ -237,8 +253,9 @@ class AutoLaplaceFamily(BaseGuide):
         if self.is_whitened:
             self.remember(basis=gaussian.scale_tril)
         self._informed_at = None
-        precision = self._trained()
+        precision = self._trained()[0]
         self._commit(precision, is_minibatch=False)
+        self._informed_at = self.centre()
         wanted = gaussian.solve(precision.basis).square().sum(0)
         self._set_psi(precision, self._by_group(wanted.log()))
 
@@ -260,10 +277,10 @@ class AutoLaplaceFamily(BaseGuide):
         self.data.use(target, None)
         self._informed_at = None
 
-    def current(self, target: Any) -> Gaussian:
+    def current(self, target: Any, *, is_noisy: bool) -> Gaussian:
         self.data.use(target, self.centre())
         with torch.enable_grad():
-            self._live = _, live = self._on(target)
+            self._live = _, live = self._on(target, is_noisy)
         return FullGaussian(live.loc.detach().clone(), live.factor.detach())
 
     def kept(self, estimate: Estimate, target: Any) -> None:
@@ -316,9 +333,7 @@ class AutoLaplaceFamily(BaseGuide):
         return mean @ chart.full.whiten(leaves["loc"]) + by_log_psi @ leaves["psi"]
 
     def from_gradients(self) -> Estimate:
-        with torch.no_grad():
-            precision = self._renewed(self.recall("information"), self.leaves())
-            q = self._gaussian_of(self.centre(), precision)
+        precision, q = self._remembered()
         loc, psi = (
             -leaf.grad if leaf.grad is not None else 0 * leaf.detach()
             for leaf in self.leaves().values()
@@ -331,7 +346,7 @@ class AutoLaplaceFamily(BaseGuide):
         self.announce_params()
         if target is None:
             return FullGaussian(self.leaves()["loc"], self.gaussian().factor)
-        precision, live = self._on(target)
+        precision, live = self._on(target, is_noisy=True)
         if not precision.information.isfinite().all():
             target.explain(self.centre(), "twice differentiated at the guide's mean")
         self._commit(precision, self._is_minibatch(target))
@@ -372,7 +387,7 @@ class AutoLaplaceFamily(BaseGuide):
     @torch.no_grad()
     def curvature(self) -> tuple[Tensor, Tensor]:
         """The information and M, in unconstrained coordinates. Their sum is the precision."""
-        precision = self._trained()
+        precision = self._trained()[0]
         inverse = torch.linalg.solve_triangular(
             precision.basis, torch.eye(self.latent_dim).to(precision.basis), upper=False
         )
@@ -382,7 +397,7 @@ class AutoLaplaceFamily(BaseGuide):
     @torch.no_grad()
     def curvature_by_site(self) -> dict[str, SiteCurvature]:
         """Each site's blocks of the information and of M, and its psi in the correction's basis."""
-        (matrix, added), psi = self.curvature(), self._trained().psi[self._groups]
+        (matrix, added), psi = self.curvature(), self._trained()[0].psi[self._groups]
         coordinates = torch.arange(self.latent_dim).split(self.layout.sizes)
         return {
             name: SiteCurvature(matrix[own][:, own], added[own][:, own], psi[own])
@@ -392,4 +407,4 @@ class AutoLaplaceFamily(BaseGuide):
     def __getstate__(self) -> dict[str, Any]:
         if self.memory:
             self._trained()
-        return {**super().__getstate__(), "_live": None}
+        return {**super().__getstate__(), "_live": None, "_cached": None}

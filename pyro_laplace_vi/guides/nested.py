@@ -400,7 +400,9 @@ class AutoNestedLaplace(BaseGuide):
         return super().__getstate__() | unsaved
 
 
-def _schur_information(marginal: Marginal, globals_: Tensor, basis: Tensor) -> Tensor:
+def _schur_information(
+    marginal: Marginal, globals_: Tensor, basis: Tensor, known: Tensor | None = None
+) -> Tensor:
     conditional = marginal.conditional
     return conditional.information(globals_, basis).schur(conditional.recipe.psi())
 

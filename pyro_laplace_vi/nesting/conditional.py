@@ -119,9 +119,7 @@ class Conditional:
         units = torch.eye(width).to(x)[:, None].expand(-1, count, -1)
         along_globals = self.blocks.join(basis.T, x.new_zeros(size, count, width))
         vectors = torch.cat([along_globals, self.blocks.join(0 * globals_.detach(), units)])
-        by_globals, by_locals = self.blocks.split(
-            -hessian_products(self.target, x, vectors, graph=True)
-        )
+        by_globals, by_locals = self.blocks.split(-hessian_products(self.target, x, vectors))
         border, blocks = by_locals.movedim(0, -1).split([size, width], -1)
         return Arrowhead(by_globals[:size] @ basis, border, blocks)
 

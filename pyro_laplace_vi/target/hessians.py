@@ -1,11 +1,14 @@
 """Exact second derivatives of the log joint, differentiable once more."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..gaussian.families import Gaussian
+from .batching import Batcher
+from .plan import REUSED_NUMBERS
 from .target import Target
 
 
@@ -17,49 +20,61 @@ def slope(value: Tensor, x: Tensor, *, graph: bool) -> Tensor:
     return torch.autograd.grad(value, x, **options)[0]  # type: ignore[call-overload]
 
 
-def hessian_products(target: Target, x: Tensor, vectors: Tensor, *, graph: bool = False) -> Tensor:
-    """Each row of `vectors` times the Hessian at the point `x`."""
-    with torch.enable_grad():
-        points = x.expand_as(vectors).clone()
-        points = points if points.requires_grad else points.requires_grad_()
-        gradients = slope(target.traced(points).sum(), points, graph=True)
-        return slope((gradients * vectors).sum(), points, graph=graph)
+def hessian_products(target: Target, x: Tensor, vectors: Tensor) -> Tensor:
+    """Each row of `vectors` times the Hessian at `x`, with gradients by `x` and the params."""
+    # A product needs none of the model's own intermediates again, so its chunks can be larger.
+    chunks = vectors.split(max(1, 2 * REUSED_NUMBERS // target.plan.work))
+    if len(chunks) == 1:
+        return _multiplier(target, x, graph=torch.is_grad_enabled())(vectors)
+    return _InChunks.apply(target, chunks, x, *target.params.values())
 
 
-def information(target: Target, x: Tensor, basis: Tensor) -> Tensor:
-    """Minus the Hessian at `x`, in the basis given by columns, with gradients by `x` and params."""
-    return _Information.apply(target, basis, x, *target.params.values())
+@torch.enable_grad()
+def _multiplier(target: Target, x: Tensor, *, graph: bool) -> Callable[[Tensor], Tensor]:
+    """Runs the model and its gradient once. Each product is then one pass back through both."""
+    x = x.clone() if x.requires_grad else x.clone().requires_grad_()
+    gradient = slope(target.traced(x[None]).sum(), x, graph=True).clone()
+    total = gradient.sum()
+
+    def product(vector: Tensor) -> Tensor:
+        # Passing the vector as grad_outputs would import SymPy, which takes longer than a fit.
+        with gradient.register_hook(lambda _: vector):
+            return slope(total, x, graph=graph)
+
+    def products(vectors: Tensor) -> Tensor:
+        if not gradient.requires_grad:
+            return torch.zeros_like(vectors)
+        try:
+            return Batcher(vectorised=True, promote=False).map(product, vectors)
+        except RuntimeError:  # Some backward passes cannot be vmapped.
+            return torch.stack([product(vector) for vector in vectors])
+
+    return products
 
 
-class _Information(torch.autograd.Function):
-    """Works chunk by chunk in both passes, so that no graph of the whole Hessian is ever held."""
+class _InChunks(torch.autograd.Function):
+    """Works chunk by chunk in both passes, so that no graph of all the products is ever held."""
 
     @staticmethod
-    def forward(ctx: Any, target: Target, basis: Tensor, x: Tensor, *params: Tensor) -> Tensor:
-        ctx.target, ctx.basis, ctx.x = target, basis, x.detach().clone()
-        rows = [hessian_products(target, ctx.x, part) for part in _chunks(target, basis.T)]
-        matrix = -torch.cat(rows) @ basis
-        return (matrix + matrix.T) / 2
+    def forward(
+        ctx: Any, target: Target, chunks: tuple[Tensor, ...], x: Tensor, *params: Tensor
+    ) -> Tensor:
+        ctx.target, ctx.chunks, ctx.x = target, chunks, x.detach().clone()
+        return torch.cat(list(map(_multiplier(target, ctx.x, graph=False), chunks)))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
+    @torch.enable_grad()
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        target, x = ctx.target, ctx.x.clone().requires_grad_()
-        leaves = [x, *target.params.values()]
+        x = ctx.x.clone().requires_grad_()
+        leaves, products = [x, *ctx.target.params.values()], _multiplier(ctx.target, x, graph=True)
         totals = [torch.zeros_like(leaf) for leaf in leaves]
-        duals = -(gradient + gradient.T) / 2 @ ctx.basis.T
-        for part, dual in zip(_chunks(target, ctx.basis.T), _chunks(target, duals)):
-            with torch.enable_grad():
-                value = (hessian_products(target, x, part, graph=True) * dual).sum()
-                if value.requires_grad:
-                    parts = torch.autograd.grad(value, leaves, materialize_grads=True)
-                    totals = [total + part for total, part in zip(totals, parts)]
+        for vectors, duals in zip(ctx.chunks, gradient.detach().split(len(ctx.chunks[0]))):
+            value = (products(vectors) * duals).sum() + 0 * x.sum()
+            parts = torch.autograd.grad(value, leaves, retain_graph=True, materialize_grads=True)
+            totals = [total + part for total, part in zip(totals, parts)]
+            del value
         return None, None, *totals
-
-
-def _chunks(target: Target, rows: Tensor) -> tuple[Tensor, ...]:
-    # Third derivatives keep several times what a gradient does.
-    return rows.split(max(1, target.plan.chunk // 2))
 
 
 def has_second_derivatives(target: Target, q: Gaussian) -> bool:
@@ -67,7 +82,7 @@ def has_second_derivatives(target: Target, q: Gaussian) -> bool:
     z = torch.randn(2, q.dim).to(q.loc)
     x, direction = q.colour(0.1 * z[0]), q.colour(z[1]) - q.loc
     try:
-        exact = q.pull(hessian_products(target, x, direction[None]))
+        exact = q.pull(hessian_products(target, x, direction[None])).detach()
     except RuntimeError:
         return False
     # Far from the posterior, only a long step rises above the rounding of the gradients.
