@@ -72,12 +72,14 @@ class BatchedELBO(Trace_ELBO):
         last, signature = self._objective, program.signature()
         if last is None or last.guide is not guide.core or self._model != program.model or target:
             self._target = target or self.make_target(program, guide, None)
-            last = self._objective = Objective(guide.core, guide.marginal(self._target), self)
+            last = self._objective = Objective(
+                guide.core, guide.marginal(self._target, is_noisy=self.resample), self
+            )
             self.restart()
         elif signature != self._signature:
             alike = [key[0] for key in signature] == [key[0] for key in self._signature]
             self._target = self.make_target(program, guide, self._target if alike else None)
-            last.target = guide.marginal(self._target)
+            last.target = guide.marginal(self._target, is_noisy=self.resample)
             last.forget()
             self.restart()
         self._model, self._signature = program.model, signature
@@ -86,10 +88,10 @@ class BatchedELBO(Trace_ELBO):
     def loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> float:
         if not isinstance(guide, BaseGuide):
             return super().loss(model, guide, *args, **kwargs)
-        objective = self.bind(Program(model, args, kwargs), guide)
-        if objective.target.plan.subsampled:
+        if self.bind(Program(model, args, kwargs), guide).target.plan.subsampled:
             guide.refresh()
-        return -self.estimate(guide.gaussian(), objective.target, learn=False).elbo
+        assert self._target is not None
+        return -self.estimate(guide.gaussian(), guide.marginal(self._target), learn=False).elbo
 
     def differentiable_loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
         if not isinstance(guide, BaseGuide):

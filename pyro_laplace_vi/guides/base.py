@@ -85,8 +85,8 @@ class BaseGuide(AutoContinuous):
         """Correct the coordinates that the core's Gaussian does not cover."""
         return x
 
-    def marginal(self, target: Target) -> Any:
-        """The density that the core's Gaussian approximates."""
+    def marginal(self, target: Target, *, is_noisy: bool = False) -> Any:
+        """The density that the core's Gaussian approximates, or a cheap, noisy estimate of it."""
         return target
 
     def train_on(self, target: Target) -> None:

@@ -21,7 +21,7 @@ from ..nesting.conditional import Conditional, Locals, Recipe
 from ..nesting.given_mode import ModeFn, given_mode
 from ..nesting.marginal import Marginal
 from ..nesting.structure import Blocks, are_independent, find_blocks
-from ..nesting.table import Cover, Table, no_rows, tabulate
+from ..nesting.table import Cover, Table, can_train_on, no_rows, tabulate
 from ..nesting.transform import Nesting
 from ..target.layout import Site
 from ..target.program import Model, Program
@@ -99,6 +99,7 @@ class AutoNestedLaplace(BaseGuide):
         self._cover: Cover | None = None
         self._attribution: tuple[Conditional, Attribution | None] | None = None
         self._steps = 0
+        self._trusts_table: bool | None = None
         self._trains_bend = False
 
     @property
@@ -247,14 +248,16 @@ class AutoNestedLaplace(BaseGuide):
             self._pyro_get_fullname(n): leaf for n, leaf in self.leaves().items() if trained[n]
         }
         conditional = self._conditional_on(self._whole() if table else target)
-        exact = self.attribution() if self.integrates_exactly and not table else None
+        exact = (
+            self.attribution() if self.integrates_exactly and not target.plan.subsampled else None
+        )
         return Marginal(target, self.outer.layout, conditional, table, self._bend, extra, exact)
 
     @pyro_method
-    def marginal(self, target: Target) -> Target:
+    def marginal(self, target: Target, *, is_noisy: bool = False) -> Target:
         self.data.use(target, self.outer.centre())
-        if target.plan.subsampled and not self.uses_schur:
-            return self._marginal_of(target, self._locals)
+        if not self.uses_schur and (target.plan.subsampled or (is_noisy and self.refine)):
+            return self._marginal_of(target, self._training_locals)
         return self._marginal_of(self._whole(), None)
 
     def train_on(self, target: Target) -> None:
@@ -283,6 +286,8 @@ class AutoNestedLaplace(BaseGuide):
         self._steps += 1
         if self._steps % PARAM_INTERVAL == 0 and self.data.target and self.data.target.params:
             self._cover = None
+        if self._steps.bit_count() == 1:
+            self._trusts_table = None
         self._tabulate(final=False)
 
     def finish(self) -> None:
@@ -315,6 +320,29 @@ class AutoNestedLaplace(BaseGuide):
         if self._table is None or self._table.rows.data_ptr() != rows.data_ptr():
             self._table = Table(rows, self.blocks.index.shape)
         return self._table(globals_)
+
+    def _training_locals(self, globals_: Tensor) -> Locals:
+        """The table's locals, or exact ones where its errors would bias the globals."""
+        if self._trusts_table is None and not self._audit_table():
+            self._cover = None
+            self._tabulate(final=False)
+            self._audit_table()
+        guess = self._locals(globals_)
+        if self._trusts_table:
+            return guess
+        # The ELBO has no slope by exact locals, on average. The table's slopes cancel its noise.
+        exact = self._conditional_on(self._whole()).at(globals_.detach(), rough=True)
+        return Locals(*(part + (true - part).detach() for part, true in zip(guess, exact)))
+
+    def _audit_table(self) -> bool:
+        with seeded(self._steps):
+            self._trusts_table = not self.local_sites or can_train_on(
+                self._locals,
+                self._conditional_on(self._whole()),
+                self.gaussian(),
+                self._fixed_bend(),
+            )
+        return self._trusts_table
 
     def _nesting(self, outer: Gaussian, locals_at: Callable[[Tensor], Locals]) -> Nesting:
         return Nesting(self.blocks, outer, self._fixed_bend(), locals_at, self._noisy)
@@ -378,17 +406,18 @@ class AutoNestedLaplace(BaseGuide):
             self.refresh()
         else:
             self._tabulate(final=True)
-        posterior = dist.TransformedDistribution(self.get_base_dist(), self._transform(marginal))
+        transform = self._transform(marginal, self._training_locals if seen else self._locals)
+        posterior = dist.TransformedDistribution(self.get_base_dist(), transform)
         return pyro.sample(f"_{self._pyro_name}_latent", posterior, infer={"is_auxiliary": True})
 
     @pyro_method
-    def _transform(self, marginal: Target | None) -> Nesting:
+    def _transform(self, marginal: Target | None, locals_at: Callable[[Tensor], Locals]) -> Nesting:
         self.announce_params()
-        return self._nesting(self.outer.live(marginal), self._locals)
+        return self._nesting(self.outer.live(marginal), locals_at)
 
     def get_transform(self, *args: Any, **kwargs: Any) -> Nesting:
         self._tabulate(final=True)
-        return self._transform(None)
+        return self._transform(None, self._locals)
 
     def __getstate__(self) -> dict[str, Any]:
         if self.prototype_trace is None:

@@ -92,8 +92,7 @@ class Attribution:
 
     def _values(self, globals_: Tensor, found: Locals, z: Tensor) -> tuple[Tensor, Tensor]:
         """Each block's terms at whitened points (row, point, block, k), and the sum of the rest."""
-        points = found.loc[:, None] + times(found.factor[:, None], z)
-        terms = self.target.terms(self.blocks.join(globals_[:, None], points).flatten(0, 1))
+        terms = self.target.terms(self.blocks.join(*found.around(globals_, z)))
         sums = terms.new_zeros(len(terms), z.shape[2] + 1).index_add(1, self.owners, terms)
         sums = sums.unflatten(0, z.shape[:2])
         return sums[..., :-1].nan_to_num(-torch.inf, -torch.inf, -torch.inf), sums[..., -1]

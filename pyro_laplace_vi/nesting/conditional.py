@@ -34,6 +34,11 @@ class Locals(NamedTuple):
     loc: Tensor
     factor: Tensor
 
+    def around(self, globals_: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        """The globals and locals at whitened points (row, point, block, k), flattened together."""
+        points = self.loc[:, None] + times(self.factor[:, None], z)
+        return globals_.repeat_interleave(points.shape[1], 0), points.flatten(0, 1)
+
 
 class Recipe(NamedTuple):
     """How a guide wants its locals found."""
@@ -123,12 +128,6 @@ class Conditional:
         border, blocks = by_locals.movedim(0, -1).split([size, width], -1)
         return Arrowhead(by_globals[:size] @ basis, border, blocks)
 
-    def around(self, globals_: Tensor, found: Locals) -> tuple[Tensor, Tensor]:
-        """The globals and locals at each quadrature node of each row, flattened together."""
-        nodes = self.rule[0]
-        points = found.loc[:, None] + times(found.factor[:, None], nodes[:, None])
-        return globals_.repeat_interleave(len(nodes), 0), points.flatten(0, 1)
-
     def _of_noisy(self, information: Tensor) -> Tensor:
         noisy = self.recipe.noisy
         return torch.where(
@@ -212,7 +211,7 @@ class Conditional:
         rate, last = torch.ones_like(loc[..., :1]), torch.full_like(loc[..., :1], torch.inf)
         for _ in range(iterations):
             here = Locals(loc[rows], factor[rows])
-            gradients = self._gradient(*self.around(globals_[rows], here))
+            gradients = self._gradient(*here.around(globals_[rows], nodes[:, None]))
             whitened = times(here.factor.mT[:, None], gradients.unflatten(0, (len(rows), -1)))
             mean = torch.einsum("q,nqjk->njk", weights, whitened)
             lower = -torch.einsum("ql,nqjk->njkl", weights[:, None] * nodes, whitened).tril()

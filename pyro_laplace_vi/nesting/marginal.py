@@ -65,14 +65,22 @@ class Marginal(Target):
         if self.attribution is not None:
             values = self.attribution.log_marginal(x, found)
         else:
-            values = self.joint.traced(conditional.blocks.join(*conditional.around(x, found)))
-            noisy = found.loc.shape[1] * int(conditional.recipe.noisy.sum())
-            entropy = log_det(found.factor) + noisy * (1 + LOG_2PI) / 2
-            values = values.view(len(x), -1) @ conditional.rule[1] + entropy
+            values = self._locals_elbo(x, found)
         finite = values.detach().nan_to_num(-torch.inf, -torch.inf)
         if not rough and finite.max().isfinite():
             conditional.start = found.loc[finite.argmax()].detach()
         return values + log_jacobian
+
+    def _locals_elbo(self, globals_: Tensor, found: Locals) -> Tensor:
+        (nodes, weights), noisy = self.conditional.rule, self.conditional.recipe.noisy
+        z = nodes[:, None].expand(-1, found.loc.shape[1], -1)
+        if self.table and len(nodes) > 2:
+            # A table's slopes carry the locals along, so one pair of draws leaves little noise.
+            z = (torch.randn_like(found.loc) * noisy)[:, None]
+            z, weights = torch.cat([z, -z], 1), weights.new_full((2,), 0.5)
+        values = self.joint.traced(self.conditional.blocks.join(*found.around(globals_, z)))
+        log_q = -((z.square() + LOG_2PI) * noisy).sum((-2, -1)) / 2
+        return (values.view(len(globals_), -1) - log_q) @ weights + log_det(found.factor)
 
     def explain(self, x: Tensor, where: str) -> NoReturn:
         self.joint.explain(self.conditional.blocks.join(x, self.conditional.start), where)

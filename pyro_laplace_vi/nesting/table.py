@@ -3,13 +3,14 @@
 It needs neither the model nor its data, so a trained guide can be sampled, saved and shipped.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..gaussian.arrowhead import times
+from ..gaussian.arrowhead import log_det, times
 from ..gaussian.bend import Bend
 from ..gaussian.draws import antithetic
 from ..gaussian.families import FullGaussian, Gaussian
@@ -26,6 +27,9 @@ TOLERANCE = 0.1
 # A table serves until the globals have moved this many nats: in training, and for use.
 TRAINING_DRIFT = 2.0
 FINAL_DRIFT = 0.01
+# A table that loses this many nats narrows the globals by at most twice as much in log sd.
+MAX_DEFICIT = 0.02
+AUDIT_ROWS = 8
 MAX_ROWS = 1024
 MAX_NUMBERS = 2**25
 
@@ -53,12 +57,7 @@ class Table:
         self.regression = regress(self.covered.whiten(globals_), values, near=len(rows))
 
     def __call__(self, globals_: Tensor) -> Locals:
-        values = self.regression(self.covered.whiten(globals_))
-        values = values.view(len(globals_), self.shape[0], -1)
-        loc, packed = values.tensor_split([self.shape[1]], -1)
-        raw = packed.unflatten(-1, (self.shape[1], -1))
-        scale = raw.diagonal(dim1=-2, dim2=-1).exp()
-        return Locals(loc, scale[..., None] * raw.tril(-1) + scale.diag_embed())
+        return _unpacked(self.regression(self.covered.whiten(globals_)), self.shape)
 
     def error(self, rows: Tensor) -> float:
         """The worst local's typical error on other solves."""
@@ -86,13 +85,19 @@ def _packed(found: Locals) -> Tensor:
     return torch.cat([found.loc, raw.flatten(-2)], -1).flatten(1)
 
 
+def _unpacked(values: Tensor, shape: torch.Size) -> Locals:
+    loc, packed = values.unflatten(1, (shape[0], -1)).tensor_split([shape[1]], -1)
+    raw = packed.unflatten(-1, (shape[1], -1))
+    scale = raw.diagonal(dim1=-2, dim2=-1).exp()
+    return Locals(loc, scale[..., None] * raw.tril(-1) + scale.diag_embed())
+
+
 @torch.no_grad()
 def solve_rows(conditional: Conditional, q: Gaussian, bend: Bend, count: int) -> Tensor:
     """Exact solves at draws of the globals, less any at which the model has no density."""
     rows = [no_rows(q.dim, conditional.start.shape, q.loc)]
-    for globals_ in bend(q.colour(SPREAD * antithetic(count, q.loc)))[0].split(
-        conditional.target.plan.chunk
-    ):
+    draws, _ = bend(q.colour(antithetic(count, q.loc)))
+    for globals_ in draws.split(conditional.target.plan.chunk):
         with suppress(*NUMERICAL_ERRORS):
             rows.append(torch.cat([globals_, _packed(conditional.at(globals_))], 1))
     table = torch.cat(rows)
@@ -106,14 +111,30 @@ def tabulate(
     """A table for `q`, and its error. If `checked`, it is doubled until that is small."""
     shape, plan = conditional.start.shape, conditional.target.plan
     count = max(2 * q.dim + 8, plan.affordable(plan.overhead, 64))
-    rows = solve_rows(conditional, q, bend, count)
+    rows = solve_rows(conditional, q.scaled(SPREAD), bend, count)
     if len(rows) < q.dim + 2:
         return None, torch.inf
     table, error = Table(rows, shape), torch.inf
     while checked and error > TOLERANCE:
-        more = solve_rows(conditional, q, bend, len(table.rows))
+        more = solve_rows(conditional, q.scaled(SPREAD), bend, len(table.rows))
         error = table.error(more) if len(more) else torch.inf
         table = Table(torch.cat([table.rows, more]), shape)
         if not len(more) or 2 * len(table.rows) > min(MAX_ROWS, MAX_NUMBERS // rows.shape[1]):
             break
     return table, error
+
+
+@torch.no_grad()
+def can_train_on(
+    table: Callable[[Tensor], Locals], conditional: Conditional, q: Gaussian, bend: Bend
+) -> bool:
+    """Whether a table loses so little ELBO that the globals end where exact solves take them."""
+    globals_, values = solve_rows(conditional, q, bend, AUDIT_ROWS).tensor_split([q.dim], 1)
+    if not len(globals_):
+        return False
+    exact, guess = _unpacked(values, conditional.start.shape), table(globals_)
+    misses = torch.cat([guess.factor, (guess.loc - exact.loc)[..., None]], -1)
+    squares = torch.linalg.solve_triangular(exact.factor, misses, upper=False).square()
+    entropy = log_det(guess.factor) - log_det(exact.factor)
+    deficits = (squares.sum((1, 2, 3)) - conditional.start.numel()) / 2 - entropy
+    return bool(deficits.mean() < MAX_DEFICIT)
