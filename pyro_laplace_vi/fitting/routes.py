@@ -10,7 +10,7 @@ from ..elbo.base import BatchedELBO
 from ..elbo.pathwise import PathwiseELBO
 from ..elbo.score import ScoreELBO
 from ..errors import ModelError
-from ..gaussian.draws import standard_normal
+from ..gaussian.draws import antithetic, standard_normal
 from ..gaussian.families import FullGaussian, Gaussian
 from ..guides.base import BaseGuide
 from ..guides.nested import AutoNestedLaplace
@@ -31,8 +31,10 @@ TEST_WORK = 2**20
 MAX_SEEN_DIM = 500
 # Past this sd of the log ratios, a nested guide's globals are bent away from a Gaussian.
 MAX_GAUSSIAN_SPREAD = 0.12
-# About the bias, in sds, that the gap between the blocks' ELBO and their marginal may cause.
-MAX_GAP_SPREAD = 0.05
+# The bias, in sds, that the gap between the blocks' ELBO and their marginal may cause.
+MAX_BIAS = 0.05
+# Both are judged once the Gaussian is within this many sds of its optimum.
+NEAR = 0.05
 MAX_BEND_WORK = 2**28
 DRAWS_PER_WEIGHT = 4
 REFINEMENT_SLACK = 2.0
@@ -101,10 +103,14 @@ class Route:
                 "twice differentiable, or not held in place by a proper prior. Give them one, or "
                 "use AutoFullCovariance."
             )
+        is_decided = self.loss is not None
         for report in self._descend(self._pathwise_loss(start), origin):
-            if report.status is Status.CONVERGED and self.loss is None and self._can_improve(guide):
-                yield report._replace(status=None)
-                break
+            # A Gaussian that is about to be improved on needs no polishing.
+            if not is_decided and (report.status is Status.CONVERGED or report.remaining < NEAR):
+                if self._can_improve(guide):
+                    yield report._replace(status=None)
+                    break
+                is_decided = True
             yield report
         loss = self._pathwise_loss(start)
         extra = sum(leaf.numel() for leaf in guide.marginal(self.target).extra_params.values())
@@ -117,9 +123,12 @@ class Route:
         z = standard_normal(max(bound.plan.affordable(bound.plan.overhead, 256), 16), q.loc)
         log_ratios = bound.log_joint(q.colour(z)) - q.log_density(z)
         if guide.attribution() is not None:
+            x = q.colour(antithetic(8, q.loc))
+            slopes = bound.evaluate(x).gradients
             guide.integrates_exactly = True
-            exact = guide.marginal(self.target).log_joint(q.colour(z[:8])) - q.log_density(z[:8])
-            guide.integrates_exactly = bool((exact - log_ratios[:8]).std() > MAX_GAP_SPREAD)
+            gap = (guide.marginal(self.target).evaluate(x).gradients - slopes).mean(0)
+            bias = (q.colour(q.pull(gap)) - q.loc) / q.sd
+            guide.integrates_exactly = bool(bias.abs().max() > MAX_BIAS)
         work = DRAWS_PER_WEIGHT * guide.leaves()["bend"].numel() * bound.plan.work
         worthwhile = log_ratios.std() > MAX_GAUSSIAN_SPREAD and work < MAX_BEND_WORK
         bends = bool(worthwhile) and guide.start_bend()

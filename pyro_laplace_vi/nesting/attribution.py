@@ -20,7 +20,7 @@ from .conditional import Locals
 from .structure import ROUNDING, Blocks, bit_masks
 
 # A node that is this many nats below a block's best is left out: its gradient may overflow.
-NEGLIGIBLE = 30.0
+NEGLIGIBLE = 1e12
 CANDIDATES = 32
 
 
@@ -67,11 +67,11 @@ class Attribution:
         """The log density of each row of globals, by quadrature about the blocks' Gaussians."""
         nodes, log_weights = (part.to(globals_) for part in _rule(found.loc.shape[-1]))
         z = nodes[:, None].expand(len(globals_), -1, found.loc.shape[1], -1)
-        with torch.no_grad():
-            masses = self._values(globals_, found, z)[0] + log_weights[:, None]
-            kept = masses > masses.amax(1, keepdim=True) - NEGLIGIBLE
-        values, rest = self._values(globals_, found, z * kept[..., None])
-        masses = (values + log_weights[:, None]).masked_fill(~kept, -torch.inf)
+        values, rest = self._values(globals_, found, z)
+        masses = values + log_weights[:, None]
+        if not (kept := masses > masses.amax(1, keepdim=True) - NEGLIGIBLE).all():
+            values, rest = self._values(globals_, found, z * kept[..., None])
+            masses = (values + log_weights[:, None]).masked_fill(~kept, -torch.inf)
         return masses.logsumexp(1).sum(-1) + log_det(found.factor) + rest.mean(1)
 
     @torch.no_grad()

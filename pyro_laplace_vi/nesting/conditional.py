@@ -224,7 +224,10 @@ class Conditional:
             change = covariance_factor(eye.lerp(precision, rate[..., None]))
             factor[rows] = compose(here.factor, change)
             loc[rows] += times(factor[rows], times(change.mT, rate * mean.where(valid, 0.0)))
-            going = ~(error.sum((1, 2)) < tolerance) & loc[rows].isfinite().all(-1).all(-1)
+            # The step just taken should cut the error by nearly as much as the one before it.
+            total, before = error.sum((1, 2)), last.sum((1, 2))
+            cut = (10 * total / before).clamp(0.01, 1).where(before.isfinite(), 1.0)
+            going = ~(cut * total < tolerance) & loc[rows].isfinite().all(-1).all(-1)
             rows, rate, last = rows[going], rate[going], error[going]
             if not len(rows):
                 break

@@ -93,13 +93,15 @@ def _unpacked(values: Tensor, shape: torch.Size) -> Locals:
 
 
 @torch.no_grad()
-def solve_rows(conditional: Conditional, q: Gaussian, bend: Bend, count: int) -> Tensor:
+def solve_rows(
+    conditional: Conditional, q: Gaussian, bend: Bend, count: int, *, rough: bool = False
+) -> Tensor:
     """Exact solves at draws of the globals, less any at which the model has no density."""
     rows = [no_rows(q.dim, conditional.start.shape, q.loc)]
     draws, _ = bend(q.colour(antithetic(count, q.loc)))
     for globals_ in draws.split(conditional.target.plan.chunk):
         with suppress(*NUMERICAL_ERRORS):
-            rows.append(torch.cat([globals_, _packed(conditional.at(globals_))], 1))
+            rows.append(torch.cat([globals_, _packed(conditional.at(globals_, rough=rough))], 1))
     table = torch.cat(rows)
     return table[table.isfinite().all(1)]
 
@@ -111,7 +113,7 @@ def tabulate(
     """A table for `q`, and its error. If `checked`, it is doubled until that is small."""
     shape, plan = conditional.start.shape, conditional.target.plan
     count = max(2 * q.dim + 8, plan.affordable(plan.overhead, 64))
-    rows = solve_rows(conditional, q.scaled(SPREAD), bend, count)
+    rows = solve_rows(conditional, q.scaled(SPREAD), bend, count, rough=not checked)
     if len(rows) < q.dim + 2:
         return None, torch.inf
     table, error = Table(rows, shape), torch.inf
@@ -129,7 +131,9 @@ def can_train_on(
     table: Callable[[Tensor], Locals], conditional: Conditional, q: Gaussian, bend: Bend
 ) -> bool:
     """Whether a table loses so little ELBO that the globals end where exact solves take them."""
-    globals_, values = solve_rows(conditional, q, bend, AUDIT_ROWS).tensor_split([q.dim], 1)
+    globals_, values = solve_rows(conditional, q, bend, AUDIT_ROWS, rough=True).tensor_split(
+        [q.dim], 1
+    )
     if not len(globals_):
         return False
     exact, guess = _unpacked(values, conditional.start.shape), table(globals_)
