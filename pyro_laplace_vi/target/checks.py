@@ -13,25 +13,35 @@ from .density import has_moving_support, parameter_checks, site_log_prob, site_m
 from .layout import Layout
 from .program import Program, as_tensor
 from .promotion import Promotion, default_float64
+from .prototype import plates_of
 from .replay import Message, Replay
+
+
+def check_shape(msg: Message) -> None:
+    """Refuse data that meet every row of their distribution, and not just their own."""
+    fn, value = msg["fn"], torch.as_tensor(msg["value"])
+    shape = torch.Size(fn.batch_shape + fn.event_shape)
+    try:
+        joint = torch.Size(broadcast_shape(value.shape, shape))
+    except ValueError:
+        lines_up = False
+    else:
+        batch, plates = joint[: len(joint) - fn.event_dim], {f.dim for f in plates_of(msg)}
+        has_stray_dim = any(batch[dim] > 1 for dim in set(range(-len(batch), 0)) - plates)
+        lines_up = joint.numel() == value.numel() or not (
+            value.numel() == shape.numel() or (has_stray_dim and len(value.unique()) > 1)
+        )
+    if not lines_up:
+        raise ModelError(
+            f"Site {msg['name']!r} observes data of shape {tuple(value.shape)} with a distribution "
+            f"of shape {tuple(shape)}, so rows do not line up. Make the shapes agree, for example "
+            "with .squeeze(-1)."
+        )
 
 
 def check_observed(msg: Message, *, validate: bool) -> None:
     """Refuse observations that no value of the latents could make sense of."""
     name, fn, value = msg["name"], msg["fn"], torch.as_tensor(msg["value"])
-    given = value.shape[: value.dim() - fn.event_dim]
-    rows = torch.Size(fn.batch_shape).numel()
-    try:
-        joint = torch.Size(broadcast_shape(given, fn.batch_shape))
-    except ValueError:
-        joint = None
-    crossed = joint is not None and joint.numel() > max(given.numel(), rows)
-    if joint is None or (crossed and given.numel() == rows):
-        raise ModelError(
-            f"Site {name!r} observes data of shape {tuple(value.shape)} with a distribution of "
-            f"shape {tuple(fn.batch_shape + fn.event_shape)}, so rows do not line up. Make the "
-            "shapes agree, for example with .squeeze(-1)."
-        )
     counted = site_mask(msg)
     broken = ~value.isfinite() & counted[(..., *[None] * fn.event_dim)]
     if broken.any():
@@ -78,6 +88,9 @@ def explain_non_finite(program: Program, layout: Layout, x: Tensor, where: str) 
             cause = fault
         elif not log_prob.isfinite():
             cause = f"its log density is {log_prob.item()}"
+            if (count := _count_on_edge(msg)) > 0:
+                cause = f"{count} observations lie exactly on the edge of its support"
+                remedy = "Move them just inside it, or choose a distribution that can reach it."
         elif log_prob.requires_grad and not _gradient(log_prob, point).isfinite().all():
             cause = "the gradient of its log density is not finite"
         else:
@@ -100,6 +113,17 @@ def has_gaps(argument: Any) -> bool:
     if isinstance(argument, float):
         return not np.isfinite(argument)
     return isinstance(argument, Tensor) and not argument.isfinite().all()
+
+
+def _count_on_edge(msg: Message) -> int:
+    """Observations at a bound where the density is zero or infinite, such as 0 under a Beta."""
+    support = _fixed_support(msg["fn"])
+    while isinstance(support, dist.constraints.independent):
+        support = support.base_constraint
+    if not msg["is_observed"] or support is None or support.is_discrete:
+        return 0
+    low, high = (getattr(support, end, torch.nan) for end in ("lower_bound", "upper_bound"))
+    return int(((msg["value"] == low) | (msg["value"] == high)).sum())
 
 
 def _invalid_parameter(msg: Message) -> str | None:

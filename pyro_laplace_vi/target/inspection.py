@@ -8,7 +8,7 @@ from pyro.distributions.util import broadcast_shape
 from torch import Tensor
 
 from ..errors import ModelError
-from .checks import check_observed
+from .checks import check_observed, check_shape
 from .density import site_mask
 from .dependence import drop_masked_entries, mark_moving_supports, mark_simulated
 from .layout import Layout, Site
@@ -56,6 +56,7 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
         )
     observed = {n: m for n, m in messages.items() if m["is_observed"] and not is_derived(m)}
     for msg in observed.values():
+        check_shape(msg)
         check_observed(msg, validate=dist.is_validation_enabled())
     starts = {name: _unconstrain(msg) for name, msg in latents.items()}
     values = [torch.as_tensor(msg["value"]) for msg in [*latents.values(), *observed.values()]]
