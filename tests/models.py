@@ -76,3 +76,15 @@ def random_gaussian(family, dim, scale=0.5):
 def train(model, guide, optim, loss, steps, *args):
     svi = pyro.infer.SVI(model, guide, optim, loss)
     return [svi.step(*args) for _ in range(steps)]
+
+
+TRIALS = torch.arange(10.0, 40.0)
+SUCCESSES = (TRIALS * (0.3 + 0.15 * TRIALS.sin())).round()
+
+
+def beta_binomial():
+    mean = pyro.sample("mean", dist.Uniform(0.0, 1.0))
+    weight = pyro.sample("weight", dist.Pareto(1.0, 1.5))
+    with pyro.plate("players", len(TRIALS)):
+        chance = pyro.sample("chance", dist.Beta(mean * weight, (1 - mean) * weight))
+        pyro.sample("y", dist.Binomial(TRIALS, chance), obs=SUCCESSES)

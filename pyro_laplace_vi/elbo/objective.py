@@ -33,6 +33,11 @@ class Objective:
         self._param_scale: Tensor | None = None
         self._steps = 0
 
+    @property
+    def needs_trials(self) -> bool:
+        """Whether a step may change the covariance by more than its own size shows."""
+        return self.guide.covariance_follows_mean
+
     def begin_step(self) -> Estimate:
         """The estimate here. If the last step's accepted trial still holds, it is that one."""
         kept, self._kept = self._kept, None

@@ -13,6 +13,8 @@ from .svec import SQRT2
 
 # Whitened curvature is 1 at the optimum. Below this it is taken for noise or for a flat spot.
 MIN_CURVATURE = 1e-3
+# Noise moves no eigenvalue by more than this many times its likely error.
+NOISE_EDGE = 4.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,11 +56,14 @@ class Estimate:
         """Shrunk toward the fitted quadratic, until the noise is below the optimum's curvature.
 
         The quadratic has seen many more draws than this batch. The shrinkage, and with it any
-        bias, vanishes as the batch grows.
+        bias, vanishes as the batch grows. Without one, only the higher derivatives shrink.
         """
-        if self.smooth is None:
-            return self
         trust, higher = 1 / math.hypot(1, self.noise), self.higher
+        shrunk = higher and (lambda: trust**2 * higher())
+        if self.smooth is None:
+            # Dividing by eigenvalues that share the gradient's noise would bias the guide wide.
+            noise = min(self.noise, max(trust**2 * self.noise, NOISE_EDGE * self.precision_noise))
+            return replace(self, higher=shrunk, noise=noise)
         gradient, precision = self.smooth()
         return replace(
             self,
@@ -67,7 +72,7 @@ class Estimate:
             ),
             precision=precision.lerp(self.precision, trust),
             precision_noise=trust * self.precision_noise,
-            higher=higher and (lambda: trust**2 * higher()),
+            higher=shrunk,
             noise=trust * max(self.precision_noise, trust * self.noise),
             smooth=None,
         )

@@ -40,6 +40,7 @@ class BaseGuide(AutoContinuous):
     layout: Layout
     _sized_param = "loc"
     """A stored vector with an entry for each latent coordinate."""
+    covariance_follows_mean = False
 
     def __init__(
         self,
@@ -51,7 +52,7 @@ class BaseGuide(AutoContinuous):
         AutoGuide.__init__(self, model, create_plates=create_plates)
         self.init_loc_fn = init_loc_fn
         self.has_given_start = init_loc_fn is not init_to_median
-        self.model_params: dict[str, store.Entry] = {}
+        self.model_params = store.ModelParams()
         """The model's params as `fit` trained them, put back in the store when the guide runs."""
         self.memory: dict[str, store.Entry] = {}
         self.objective: Any = None
@@ -192,8 +193,7 @@ class BaseGuide(AutoContinuous):
     @pyro_method
     def leaves(self) -> dict[str, Tensor]:
         """The unconstrained params, reconciled with the param store."""
-        for name, entry in self.model_params.items():
-            self.model_params[name] = store.claim(name, entry, store.Owner(weakref.ref(self), None))
+        self.model_params.claim(self)
         owner, leaves = store.Owner(weakref.ref(self), self._model_id), {}
         for name, entry in self.memory.items():
             self.memory[name] = store.claim(
@@ -235,6 +235,11 @@ class BaseGuide(AutoContinuous):
     def draw(self, z: Tensor) -> Tensor:
         """Standard normal rows to flat unconstrained draws."""
         return self.gaussian().colour(z)
+
+    def core_values(self, z: Tensor) -> dict[str, Tensor]:
+        """Standard normal rows of the core's Gaussian to the values of its sites."""
+        x = self.gaussian().colour(z)
+        return site_values(self._program, self.layout, x, list(self.layout.sites))
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         self.set_up(*args, **kwargs)

@@ -83,6 +83,8 @@ class AutoLaplaceFamily(BaseGuide):
     :param init_psi: Where psi starts, as a share of the information's diagonal.
     """
 
+    covariance_follows_mean = True
+
     def __init__(
         self,
         model: Model,

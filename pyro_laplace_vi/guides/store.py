@@ -60,6 +60,33 @@ def claim(name: str, entry: Entry, owner: Owner, *, any_rows: bool = False) -> E
     return entry
 
 
+class ModelParams(dict[str, Entry]):
+    """A model's params as one fit trained them.
+
+    A module's tensors are the same objects in every fit, so one fit's values are parked while
+    another fit's are in them.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.parked: dict[str, Tensor] = {}
+
+    def claim(self, guide: Any) -> None:
+        for name, entry in self.items():
+            holder = owners[entry.leaf].guide() if entry.leaf in owners else None
+            if holder is not None and holder.model_params is not self:
+                holder.model_params.parked[name] = entry.leaf.detach().clone()
+            if name in self.parked:
+                entry.leaf.detach().copy_(self.parked.pop(name))
+            self[name] = claim(name, entry, Owner(weakref.ref(guide), None))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ModelParams":
+        twin = ModelParams()
+        twin.update(self)
+        twin.parked = {n: self.parked.get(n, e.leaf).detach().clone() for n, e in self.items()}
+        return twin
+
+
 def guide_of(leaf: Tensor) -> Any:
     """The guide that `leaf` is a param of, if it is one of ours."""
     owner = owners.get(leaf)

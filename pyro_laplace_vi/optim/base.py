@@ -135,6 +135,7 @@ class _Gradients:
 
     guide: BaseGuide
     latest: Estimate
+    needs_trials = False
 
     def move(self, estimate: Estimate, step: Tensor) -> None:
         self.guide.take(estimate, step)

@@ -18,6 +18,9 @@ from ..gaussian.estimate import Estimate
 Move = Callable[[float, bool], None]
 """Takes a fraction of the proposed step and, if asked, the ROM substeps that follow it."""
 
+# A guide whose covariance follows its mean may move this many sds without a trial.
+MAX_BLIND_SHIFT = 1.0
+
 
 @dataclass
 class Control(ABC):
@@ -84,6 +87,11 @@ class Rate(Control):
         share = self.share(estimate.gradient)
         # The limit shrinks more slowly than the rate, so it stops binding and leaves no bias.
         fraction = min(self.lr * share, limit * math.sqrt(share))
+        if self.adaptive and objective.needs_trials:
+            while fraction * estimate.shift(step) > MAX_BLIND_SHIFT:
+                if _try(objective, partial(move, fraction, False), estimate.elbo, 0.0, 0.0):
+                    return fraction
+                fraction /= 4
         if objective.substeps() is None or not _try(
             objective, lambda: move(fraction, True), estimate.elbo, estimate.elbo_se, 3.0
         ):

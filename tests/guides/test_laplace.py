@@ -263,3 +263,23 @@ def test_a_far_start_is_not_taken_for_missing_derivatives():
 def test_without_second_derivatives_it_names_the_guide_to_use(square):
     with pytest.raises(ModelError, match="Use AutoFullCovariance"):
         laplace_fit(lambda: pyro.factor("f", -square(flat("x") - 1)))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_long_natural_step_never_ruins_the_guide(seed):
+    age = torch.linspace(100, 1600, 7)
+    sizes = torch.tensor([[150.0], [210], [140], [220], [180]]) * ((age - 730) / 350).sigmoid()
+
+    def growth():
+        mu = pyro.sample("mu", dist.Normal(200.0, 100.0))
+        tau = pyro.sample("tau", dist.HalfNormal(50.0))
+        middle = pyro.sample("middle", dist.Normal(700.0, 300.0))
+        span = pyro.sample("span", dist.LogNormal(6.0, 1.0))
+        noise = pyro.sample("noise", dist.HalfNormal(30.0))
+        top = pyro.sample("top", dist.Normal(mu, tau).expand([5, 1]).to_event(2))
+        mean = top * ((age - middle) / span).sigmoid()
+        pyro.sample("y", dist.Normal(mean, noise).to_event(2), obs=sizes + 8 * age.sin())
+
+    pyro.set_rng_seed(seed)
+    losses = train(growth, AutoLaplaceFamily(growth), NaturalGradient(), PathwiseELBO(), 15)
+    assert max(losses[1:]) < losses[0] + 30

@@ -22,6 +22,8 @@ from pyro_laplace_vi.gaussian.curvature import Curvature, local_hessian, newton_
 from tests import exact
 from tests.models import (
     FAMILIES,
+    beta_binomial,
+    fit,
     from_density,
     kl,
     make_target,
@@ -223,3 +225,11 @@ def test_an_accepted_trial_gives_the_next_gradient():
     before = solve.num_runs
     svi.step()
     assert solve.num_runs == before + 16
+
+
+def test_it_neither_crawls_nor_drifts_with_fewer_pairs_of_draws_than_dimensions():
+    best = fit(beta_binomial, guide=AutoFullCovariance(beta_binomial)).diagnosis.elbo
+    pyro.clear_param_store()
+    guide = AutoFullCovariance(beta_binomial)
+    losses = train(beta_binomial, guide, NaturalNewton(), PathwiseELBO(), 60)
+    assert sum(losses[-20:]) / 20 + best < 0.8
