@@ -5,8 +5,9 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Never
 from weakref import WeakSet
 
 import numpy as np
@@ -33,6 +34,9 @@ from .target.seeding import new_seed, seeded
 
 Callback = Callable[[Step], Any]
 
+# How often a fit may move on to a heavier mode.
+MAX_MOVES = 5
+
 _results: WeakSet[Result] = WeakSet()
 
 
@@ -49,6 +53,7 @@ def fit(
     checkpoint: str | os.PathLike[str] | None = None,
     callback: Callback | None = None,
     progress: bool = True,
+    **misplaced: Never,
 ) -> Result:
     """Fit `model(*args, **model_kwargs)` and return its approximate posterior.
 
@@ -63,6 +68,12 @@ def fit(
     :param callback: Called with each `Step`. If it returns True, the fit stops.
     :param progress: Whether to show a progress bar.
     """
+    if misplaced:
+        name = next(iter(misplaced))
+        raise TypeError(
+            f"fit has no argument {name!r}. If it is the model's, pass it by position or as "
+            f"model_kwargs={{{name!r}: ...}}."
+        )
     if not (guide is None or isinstance(guide, BaseGuide)):
         raise TypeError(
             f"fit needs an instance of one of this package's guides, not {guide!r}. Pass "
@@ -73,12 +84,48 @@ def fit(
         if earlier.guide is guide:  # It keeps its answer, while this guide moves on.
             earlier.guide = deepcopy(earlier.guide)
     ledger = Ledger(max_runs) if checkpoint is None else Checkpoint(checkpoint, max_runs)
-    seed = ledger.choose_seed(seed, new_seed)
+    explore = guide is None or (guide.prototype_trace is None and not guide.has_given_start)
+    program, seed = Program(model, args, model_kwargs or {}), ledger.choose_seed(seed, new_seed)
+    optimise = partial(_optimise, program, loss, optim, ledger, seed, max_steps, callback, progress)
+    result = optimise(guide, explore)
+    reason = result.reason
+    for moves_left in range(MAX_MOVES if explore and checkpoint is None else 0, -1, -1):
+        heavier = None
+        if result.converged:
+            with suppress(KeyboardInterrupt):
+                heavier = result.check_quickly()
+        if heavier is None or not moves_left:
+            break
+        result.guide.move_to(type(result.guide.gaussian()).from_root(heavier.loc, heavier.factor))
+        result = optimise(result.guide, False)
+        result.reason = f"{reason} It began again from a heavier mode than the first that it found."
+    if result.status not in (Status.CONVERGED, Status.STOPPED):
+        warnings.warn(result.message, ConvergenceWarning, stacklevel=2)
+    elif result.num_failures:
+        warnings.warn(result.message, RuntimeWarning, stacklevel=2)
+    if result.diagnosis is not None and result.diagnosis.adequate is False:
+        warnings.warn(result.diagnosis.verdict, PoorFitWarning, stacklevel=2)
+    _results.add(result)
+    return result
+
+
+def _optimise(
+    program: Program,
+    loss: Any,
+    optim: PyroOptim | None,
+    ledger: Ledger,
+    seed: int,
+    max_steps: int,
+    callback: Callback | None,
+    progress: bool,
+    guide: BaseGuide | None,
+    explore: bool,
+) -> Result:
+    """Fit one mode. With `explore`, the start may be sought away from the guide's own."""
     # `SVI` finds params through the store, which module-local params would bypass.
     global_params = pyro.settings.context(module_local_params=False)
     with seeded(seed), torch.enable_grad(), global_params, ledger.open():
-        explore = guide is None or (guide.prototype_trace is None and not guide.has_given_start)
-        sampling_seed, program = new_seed(), Program(model, args, model_kwargs or {})
+        sampling_seed = new_seed()
         # Second derivatives are of no use to a loss that takes none.
         for may_nest in (not isinstance(loss, ScoreELBO), False):
             chosen, target, reason = prepare(program, guide, may_nest=may_nest)
@@ -97,40 +144,10 @@ def fit(
         if status is not Status.INTERRUPTED:
             with suppress(KeyboardInterrupt), threads_for(target):
                 chosen.finish()
-    guide, reason = chosen, f"{reason} {route.reason}"
-    message = (
-        EXPLANATIONS[status].format(site=guide.core.layout.site_of(culprit)) + ledger.failures()
-    )
-    if status not in (Status.CONVERGED, Status.STOPPED):
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
-    elif ledger.num_failures:
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    explanation = EXPLANATIONS[status].format(site=chosen.core.layout.site_of(culprit))
+    message, reason = explanation + ledger.failures(), f"{reason} {route.reason}"
     evidence = Evidence(target, origin, *route.leftovers())
-    result = Result(guide, status, message, reason, history.steps, ledger, evidence, sampling_seed)
-    heavier = None
-    if result.converged:
-        with suppress(KeyboardInterrupt), threads_for(target):
-            heavier = result.check_quickly()
-    if heavier is not None and explore and checkpoint is None:
-        guide.move_to(type(guide.gaussian()).from_root(heavier.loc, heavier.factor))
-        again = fit(
-            model,
-            *args,
-            model_kwargs=model_kwargs,
-            guide=guide,
-            loss=loss,
-            optim=optim,
-            seed=seed,
-            max_steps=max_steps,
-            callback=callback,
-            progress=progress,
-        )
-        again.reason = f"{reason} It began again from a heavier mode than the first that it found."
-        return again
-    if result.diagnosis is not None and result.diagnosis.adequate is False:
-        warnings.warn(result.diagnosis.verdict, PoorFitWarning, stacklevel=2)
-    _results.add(result)
-    return result
+    return Result(chosen, status, message, reason, history.steps, ledger, evidence, sampling_seed)
 
 
 def _follow(

@@ -44,7 +44,7 @@ def prepare(program: Program, guide: BaseGuide | None, *, may_nest: bool) -> Pre
     """Choose a guide if none is given, set it up, and make the model's params its own."""
     with store.without_earlier_fits():
         if guide is not None and guide.prototype_trace is not None:
-            guide.leaves()
+            guide.requires_grad_().leaves()  # It may have been frozen for NUTS.
         try:
             program, start, target = _examine(program, guide)
         except _TYPE_ERRORS as error:

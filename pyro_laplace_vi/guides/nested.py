@@ -27,8 +27,8 @@ from ..target.layout import Site
 from ..target.program import Model, Program
 from ..target.prototype import InitFn
 from ..target.seeding import seeded
-from ..target.supports import is_real
 from ..target.target import Target
+from ..target.values import site_values
 from .base import BaseGuide
 from .gaussian import AutoFullCovariance, check_dense
 from .laplace import AutoLaplaceFamily
@@ -124,11 +124,7 @@ class AutoNestedLaplace(BaseGuide):
         names, centre = self.blocks.site_names(self.layout), start[self.blocks.globals]
         self._noisy = start.new_tensor([n not in self.nuisance for n in names] or [1]).bool()
         self._add_param("psi", start.new_full(self._noisy.shape, INIT_PSI), constraints.positive)
-        constrained = [not is_real(site.support) for site in self.layout.sites.values()]
-        sizes = torch.tensor(self.layout.sizes, device=start.device)
-        is_scale = (
-            start.new_tensor(constrained).bool().repeat_interleave(sizes)[self.blocks.globals]
-        )
+        is_scale = self.layout.constrained(start)[self.blocks.globals]
         self._is_scale = is_scale & (len(centre) <= MAX_BEND_DIM)
         self._add_param("bend", centre.new_zeros(Bend.size(self._is_scale)))
         self._add_memory("bend_frame", torch.stack([centre, torch.ones_like(centre)]))
@@ -226,7 +222,7 @@ class AutoNestedLaplace(BaseGuide):
             return x
         size = max(1, attribution.target.plan.chunk // 4)
         parts = (
-            attribution.resample(rows, self._locals(self.blocks.split(rows)[0]))
+            attribution.resample(rows, self.locals_at(self.blocks.split(rows)[0]))
             for rows in x.split(size)
         )
         return torch.cat(list(parts))
@@ -310,7 +306,7 @@ class AutoNestedLaplace(BaseGuide):
         self._table, self._cover = table, Cover(q, final, error)
         self.remember(table=table.rows, start=self.blocks.join(q.loc, table(q.loc[None]).loc[0]))
 
-    def _locals(self, globals_: Tensor) -> Locals:
+    def locals_at(self, globals_: Tensor) -> Locals:
         if not self.local_sites:
             none = globals_.new_zeros(len(globals_), 0, 1)
             return Locals(none, none[..., None])
@@ -327,7 +323,7 @@ class AutoNestedLaplace(BaseGuide):
             self._cover = None
             self._tabulate(final=False)
             self._audit_table()
-        guess = self._locals(globals_)
+        guess = self.locals_at(globals_)
         if self._trusts_table:
             return guess
         # The ELBO has no slope by exact locals, on average. The table's slopes cancel its noise.
@@ -337,7 +333,7 @@ class AutoNestedLaplace(BaseGuide):
     def _audit_table(self) -> bool:
         with seeded(self._steps):
             self._trusts_table = not self.local_sites or can_train_on(
-                self._locals,
+                self.locals_at,
                 self._conditional_on(self._whole()),
                 self.gaussian(),
                 self._fixed_bend(),
@@ -351,9 +347,16 @@ class AutoNestedLaplace(BaseGuide):
     def draw(self, z: Tensor) -> Tensor:
         self._tabulate(final=True)
         if self._conditional is None or not self._cover or self._cover.error <= MAX_TABLE_ERROR:
-            return self._nesting(self.gaussian(), self._locals)(z)
+            return self._nesting(self.gaussian(), self.locals_at)(z)
         exact = self._nesting(self.gaussian(), self._conditional.at)
         return torch.cat([exact(rows) for rows in z.split(self._conditional.target.plan.chunk)])
+
+    def core_values(self, z: Tensor) -> dict[str, Tensor]:
+        layout, (x, _) = self.outer.layout, self._fixed_bend()(self.gaussian().colour(z))
+        if layout.moving:  # The model must run, so it needs some locals.
+            locals_ = self.blocks.split(self.centre())[1].expand(len(x), -1, -1)
+            layout, x = self.layout, self.blocks.join(x, locals_)
+        return site_values(self._program, layout, x, list(self.outer.layout.sites))
 
     def core_coordinates(self) -> Tensor:
         return self.blocks.globals
@@ -406,7 +409,7 @@ class AutoNestedLaplace(BaseGuide):
             self.refresh()
         else:
             self._tabulate(final=True)
-        transform = self._transform(marginal, self._training_locals if seen else self._locals)
+        transform = self._transform(marginal, self._training_locals if seen else self.locals_at)
         posterior = dist.TransformedDistribution(self.get_base_dist(), transform)
         return pyro.sample(f"_{self._pyro_name}_latent", posterior, infer={"is_auxiliary": True})
 
@@ -417,7 +420,7 @@ class AutoNestedLaplace(BaseGuide):
 
     def get_transform(self, *args: Any, **kwargs: Any) -> Nesting:
         self._tabulate(final=True)
-        return self._transform(None, self._locals)
+        return self._transform(None, self.locals_at)
 
     def __getstate__(self) -> dict[str, Any]:
         if self.prototype_trace is None:

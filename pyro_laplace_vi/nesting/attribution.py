@@ -74,6 +74,17 @@ class Attribution:
             masses = (values + log_weights[:, None]).masked_fill(~kept, -torch.inf)
         return masses.logsumexp(1).sum(-1) + log_det(found.factor) + rest.mean(1)
 
+    def rules(self, globals_: Tensor, found: Locals) -> tuple[Tensor, Tensor, Tensor]:
+        """Flat nodes at one row of globals, with each block's Gaussian and true weights."""
+        nodes, log_weights = (part.to(globals_) for part in _rule(found.loc.shape[-1]))
+        z = nodes[None, :, None].expand(1, -1, found.loc.shape[1], -1)
+        own, true = -z[0].square().sum(-1) / 2, self._values(globals_, found, z)[0][0]
+        return (
+            self.blocks.join(*found.around(globals_, z)),
+            (own + log_weights[:, None]).softmax(0),
+            (true + log_weights[:, None]).softmax(0),
+        )
+
     @torch.no_grad()
     def resample(self, x: Tensor, found: Locals) -> Tensor:
         """The rows with each block drawn anew, from candidates weighted by its own density."""

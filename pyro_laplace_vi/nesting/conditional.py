@@ -26,6 +26,8 @@ MAX_ROUGH_ITERATIONS = 8
 TOLERANCE = 1e-4
 ROUGH_TOLERANCE = 1e-2
 MODE_TOLERANCE = 1e-12
+# A longer step in a log or a logit may land where rounding leaves no slope to come back by.
+FIRST_REACH = 4.0
 
 
 class Locals(NamedTuple):
@@ -55,7 +57,8 @@ class Conditional:
         """`x` is any point with a density. Its locals are the first warm start."""
         self.target, self.blocks, self.recipe = target, blocks, recipe
         globals_, self.start = blocks.split(x.detach())
-        self.reach = torch.full_like(self.start[:, :1], torch.inf)
+        has_no_units = blocks.split(target.layout.constrained(x))[1].all(-1, keepdim=True)
+        self.reach = torch.where(has_no_units, FIRST_REACH, torch.inf).to(x)
         """How far each block's first step may go."""
         self.is_quadratic = False
         self.unsettled: int | None = None
@@ -65,7 +68,7 @@ class Conditional:
     def examine(self, globals_: Tensor) -> None:
         """Find out whether the locals are exactly Gaussian. Then one Newton step is enough."""
         self.is_quadratic = False
-        loc, factor = self._newton(globals_[None], MAX_ROUGH_ITERATIONS, ROUGH_TOLERANCE)
+        loc, factor = self._newton(globals_[None], MAX_ITERATIONS, ROUGH_TOLERANCE)
         with seeded(0):
             z = 2 * torch.randn(2, *self.start.shape).to(loc)
         gradient = self._gradient(globals_.expand(2, -1), loc + times(factor, z))
@@ -183,12 +186,14 @@ class Conditional:
             gradient, information = self._derivatives(globals_, anchor + step)
             new = covariance_factor(absolute(information))
             whitened = times(new.mT, gradient)
-            turned = (gradient * step).sum(-1, keepdim=True) < -rise / 2 - 1e-12
+            full, along = times(new, whitened), (gradient * step).sum(-1, keepdim=True) + 1e-12
+            # In a flat tail the slope is slight, but Newton's step goes back past where it began.
+            recoils = ((full + 10 * step) * step).sum(-1, keepdim=True) < 0
+            turned = (along < -rise / 2) | (recoils & (along < 0))
             back = turned | ~(whitened + information.sum(-1)).sum(-1, keepdim=True).isfinite()
             anchor = torch.where(back, anchor, anchor + step)
             factor = new if factor is None else torch.where(back[..., None], factor, new)
             # Where the density is nearly linear, Newton's step is huge. It may grow only gradually.
-            full = times(new, whitened)
             room = (3 * step.norm(dim=-1, keepdim=True)).clamp(min=reach)
             share = (room / full.norm(dim=-1, keepdim=True)).clamp(max=1)
             step = torch.where(back, step / 4, share * full)

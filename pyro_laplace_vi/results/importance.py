@@ -18,21 +18,25 @@ MIN_EFFECTIVE_SHARE = 0.05
 
 
 class Weighted(NamedTuple):
-    """Draws `q.colour(z)`, each with log p - log of the density that drew it."""
+    """Draws `q.colour(z)`, with the log ratios of the posterior and of `q` to what drew them."""
 
     z: Tensor
     log_ratios: Tensor
+    guide_log_ratios: Tensor
 
 
-def weigh(target: Target, q: Gaussian, count: int, widening: float = 1.0) -> Weighted:
-    """Draw from `q`, or from a wider copy of it."""
-    z, wide = standard_normal(count, q.loc), q.scaled(widening)
-    return Weighted(widening * z, target.log_joint(wide.colour(z)) - wide.log_density(z))
+def weigh(target: Target, q: Gaussian, count: int) -> Weighted:
+    z = standard_normal(count, q.loc)
+    return Weighted(z, target.log_joint(q.colour(z)) - q.log_density(z), z.new_zeros(count))
 
 
 def weigh_widely(target: Target, q: Gaussian, count: int) -> Weighted:
-    """Draws that reach further than `q`, yet keep most of their weight if it is exact."""
-    return weigh(target, q, count, (1 + q.dim**-0.5) ** 0.5)
+    """Draws with heavier tails than `q`, which keep most of their weight if it is exact."""
+    # The log weights then have a variance of about 1/2 in any dimension.
+    rate, normal = (0.5 / q.dim) ** 0.25, standard_normal(count, q.loc)
+    z = (rate * normal).sinh() / rate
+    log_density = q.log_density(normal) - (rate * normal).cosh().log().sum(-1)
+    return Weighted(z, target.log_joint(q.colour(z)) - log_density, q.log_density(z) - log_density)
 
 
 def pareto_smoothed(log_ratios: Tensor) -> tuple[Tensor, float]:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..fitting.mode import ascend, by_gradients
 from ..gaussian.draws import quadrature
@@ -12,6 +13,14 @@ from ..target.target import Target
 NUM_STARTS = 16
 # A mode that is nearer than this many sds, by its own scale or the guide's, is the same one.
 SAME_MODE = 4.0
+# Each climb holds a dense Hessian.
+MAX_DIM = 300
+# A costly model is probed along this many axes, and a cheap one along as many as take this work.
+FEWEST_AXES = 8
+PROBE_WORK = 2**20
+PROBES_EACH_WAY = 5
+SCANNED_AXES = 4
+SCAN_POINTS = 256
 
 
 class OtherMode(NamedTuple):
@@ -22,19 +31,21 @@ class OtherMode(NamedTuple):
     gaussian: Gaussian | None = None
 
 
-def heaviest_other_mode(target: Target, q: Gaussian, origin: Gaussian) -> OtherMode | None:
-    """Climb from mirror images of the mean, and from points at many distances around it."""
-    noise = torch.randn(NUM_STARTS, q.dim).to(q.loc)
+def heaviest_other_mode(
+    target: Target, q: Gaussian, origin: Gaussian, work: int
+) -> OtherMode | None:
+    """Climb from peaks along the axes, and from a scatter of points if `work` allows each step."""
+    if q.dim > MAX_DIM:
+        return None
     reach = (2 * origin.loc.abs() + q.loc.abs()).maximum(5 * q.sd)
-    flips = torch.rand(NUM_STARTS, q.dim).to(q.loc) < 0.5
-    flips[0] = True
-    mirrored = torch.where(flips, -q.loc, q.loc) + q.sd * noise
-    sizes = q.loc.new_tensor([0.5, 1.0, 2.0, 4.0]).repeat(NUM_STARTS // 4)[:, None]
-    points = q.loc + sizes * reach * noise
-    points[NUM_STARTS // 2 :] = 2 * q.loc - points[: NUM_STARTS // 2]
-    points = torch.cat([points, mirrored[:4]])
-    if target.layout.enumerated:  # A mixture with merged components is far from every good mode.
-        points = torch.cat([points, sizes / 2 * torch.randn_like(noise)])
+    points = _peaks_along_axes(target, q, reach)
+    cost = NUM_STARTS * (q.dim + 12) * (target.plan.work + q.dim**2) + target.plan.overhead
+    if cost <= work:
+        points = torch.cat(
+            [points, _scatter(q, reach, bool(target.layout.enumerated or len(points)))]
+        )
+    if not len(points):
+        return None
     z, _ = quadrature(2 * q.dim + 16, q.loc)
     found: list[tuple[Gaussian, float]] = []
     for end in ascend(target, points, by_gradients, every=True).ends:
@@ -49,3 +60,47 @@ def heaviest_other_mode(target: Target, q: Gaussian, origin: Gaussian) -> OtherM
     heaviest, log_mass = max(found, key=lambda pair: pair[1])
     site = target.layout.site_of(int(((heaviest.loc - q.loc) / q.sd).abs().argmax()))
     return OtherMode(log_mass, site, heaviest)
+
+
+def _scatter(q: Gaussian, reach: Tensor, is_rugged: bool) -> Tensor:
+    """Mirror images of the mean, and points at many distances around it."""
+    noise = torch.randn(NUM_STARTS, q.dim).to(q.loc)
+    flips = torch.rand(NUM_STARTS, q.dim).to(q.loc) < 0.5
+    flips[0] = True
+    mirrored = torch.where(flips, -q.loc, q.loc) + q.sd * noise
+    sizes = q.loc.new_tensor([0.5, 1.0, 2.0, 4.0]).repeat(NUM_STARTS // 4)[:, None]
+    points = q.loc + sizes * reach * noise
+    points[NUM_STARTS // 2 :] = 2 * q.loc - points[: NUM_STARTS // 2]
+    # A mixture with merged components is far from every good mode.
+    anew = sizes / 2 * torch.randn_like(noise) if is_rugged else points[:0]
+    return torch.cat([points, mirrored[:4], anew])
+
+
+def _peaks_along_axes(target: Target, q: Gaussian, reach: Tensor) -> Tensor:
+    """Where the density, moving out from the mean in one coordinate, rises again.
+
+    A few values show whether it does, as it will for a period or a mixture's location. Only then is
+    the axis scanned.
+    """
+    sites = target.layout.sites.values()
+    # A constrained coordinate has no units, so its range is known.
+    least = target.layout.constrained(q.loc).to(q.loc)
+    ranks = torch.cat([torch.arange(site.size) for site in sites]).to(q.loc.device)
+    count = max(FEWEST_AXES, PROBE_WORK // (2 * PROBES_EACH_WAY * target.plan.work))
+    axes = ranks.argsort(stable=True)[:count]
+    lines = torch.eye(q.dim).to(q.loc)[axes] * 3 * reach.maximum(least)
+
+    def along(lines: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        points = q.loc + shares[:, None] * lines[:, None]
+        return points, target.log_joint(points.flatten(0, 1)).view(len(lines), -1)
+
+    shares = 0.4 ** torch.arange(PROBES_EACH_WAY).flip(0).to(q.loc)
+    _, values = along(torch.cat([lines, -lines]), shares)
+    rises = (values - values.cummin(1).values).nan_to_num(0.0, 0.0, 0.0).amax(1).view(2, -1).amax(0)
+    rises, rugged = rises.topk(min(SCANNED_AXES, len(rises)))
+    if not len(lines := lines[rugged[rises > 1]]):
+        return lines
+    points, values = along(lines, torch.linspace(-1, 1, SCAN_POINTS).to(q.loc))
+    is_peak = (values > values.roll(1, 1)) & (values > values.roll(-1, 1))
+    is_peak[:, SCAN_POINTS // 2 - 1 : SCAN_POINTS // 2 + 1] = False
+    return points[is_peak][values[is_peak].argsort(descending=True)[:SCANNED_AXES]]

@@ -1,8 +1,9 @@
 """What `fit` returns."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -11,15 +12,17 @@ from torch import Tensor
 
 from ..errors import require_positive
 from ..fitting.history import Step
+from ..fitting.preparation import threads_for
 from ..fitting.status import Status
 from ..gaussian.families import Gaussian
 from ..guides.base import BaseGuide
-from ..guides.nested import AutoNestedLaplace
 from ..simulators.ledger import Ledger
 from ..target.seeding import seeded
-from .diagnosis import Diagnosis, is_doubtful, judge
-from .evidence import QUICK_WORK, THOROUGH_WORK, Evidence
+from .comparison import Comparison
+from .diagnosis import Diagnosis, judge
+from .evidence import MOST_DRAWS, QUICK_SEARCH_WORK, THOROUGH_SEARCH_WORK, Evidence
 from .inference_data import CHAINS, to_inference_data
+from .local_fit import local_fit
 from .modes import OtherMode
 from .plots import MAX_CORRELATED, MAX_MARGINALS, plot_fit
 from .sampling import MAX_NUMBERS, draw_sites
@@ -32,9 +35,6 @@ if TYPE_CHECKING:
 MAX_SUMMARY_ENTRIES = 1000
 # A summary takes fewer draws rather than hold more numbers than this.
 MAX_SUMMARY_NUMBERS = 2**25
-CHECK_DRAWS = 4096
-# Numbers that the check inside `fit` may compute for each step toward a mode.
-QUICK_SEARCH_WORK = 2**19
 
 
 @dataclass(eq=False, repr=False)
@@ -51,7 +51,7 @@ class Result:
     _evidence: Evidence
     _seed: int
     diagnosis: Diagnosis | None = None
-    """The latest check. `fit` makes one where that is cheap."""
+    """The latest check. `fit` makes one if it converges."""
     _calls: int = 0
 
     @property
@@ -117,15 +117,15 @@ class Result:
         num_samples = self._usual_count() if num_samples is None else num_samples
         return summarise(self.sample(num_samples, sites=names, resample=resample, seed=0))
 
-    def diagnose(self, num_draws: int = CHECK_DRAWS, *, num_runs: int = 0) -> Diagnosis:
+    def diagnose(self, num_draws: int = MOST_DRAWS, *, num_runs: int = 0) -> Diagnosis:
         """Check the guide against the posterior by importance weights, and look for other modes.
 
         :param num_runs: With a simulator, spend this many new runs on the check. By default it
             spends none, and uses the ROM or the last runs.
         """
         require_positive(num_draws=num_draws)
-        self.diagnosis, _ = self._diagnose(num_draws, num_runs, THOROUGH_WORK)
-        return self.diagnosis
+        compare = partial(self._evidence.compare, num_draws=num_draws, num_runs=num_runs)
+        return self._diagnose(compare, THOROUGH_SEARCH_WORK)[0]
 
     def to_arviz(self, num_samples: int = 2000, *, log_likelihood: bool | None = None) -> Any:
         """An `arviz.InferenceData`, with plates as dimensions.
@@ -180,35 +180,25 @@ class Result:
         save(self, path)
 
     def check_quickly(self) -> Gaussian | None:
-        """Diagnose the fit if that is cheap. Returns a far heavier mode, if it finds one."""
-        target = self._evidence.free_target(self.guide)
-        count = 1024 if target is None else target.plan.affordable(QUICK_WORK, 1024)
-        # A nested guide has few globals, and its checks of the locals cost little beside the fit.
-        if count < 256 and not isinstance(self.guide, AutoNestedLaplace):
-            return None
+        """Diagnose the fit at little cost. Returns a far heavier mode, if it finds one."""
         # Mixtures are where a fit is most likely to find the wrong mode.
-        work = QUICK_SEARCH_WORK * (64 if self.guide.layout.enumerated else 1)
-        self.diagnosis, other = self._diagnose(max(count, 32), 0, work)
+        work = THOROUGH_SEARCH_WORK if self.guide.layout.enumerated else QUICK_SEARCH_WORK
+        diagnosis, other = self._diagnose(
+            partial(self._evidence.compare_quickly, ledger=self._ledger), work
+        )
         if other is None or other.log_mass is None:
             return None
-        return other.gaussian if other.log_mass > self.diagnosis.log_evidence + 1 else None
+        return other.gaussian if other.log_mass > diagnosis.log_evidence + 1 else None
 
     def _diagnose(
-        self, num_draws: int, num_runs: int, work: int
+        self, compare: Callable[[BaseGuide], Comparison], search_work: int
     ) -> tuple[Diagnosis, OtherMode | None]:
-        guide, evidence = self.guide, self._evidence
-        with seeded(self._seed):
-            draws, other = (
-                evidence.draws(guide, num_draws, num_runs, work),
-                evidence.other_mode(guide, work),
-            )
-            variance = evidence.local_variance(guide)
-            target = evidence.free_target(guide)
-            if work < THOROUGH_WORK and target is not None and draws[0] is not draws[1]:
-                more = target.plan.affordable(2 * QUICK_WORK, CHECK_DRAWS)
-                if more > num_draws and is_doubtful(guide, *draws):
-                    draws = evidence.draws(guide, more, 0, work)
-        return judge(guide, *draws, self.converged, self.message, other, variance), other
+        with seeded(self._seed), threads_for(self._evidence.target):
+            comparison = compare(self.guide)
+            other = self._evidence.other_mode(self.guide, search_work)
+            locals_ = local_fit(self.guide, self._evidence.target)
+        self.diagnosis = judge(comparison, self.converged, self.message, other, locals_)
+        return self.diagnosis, other
 
     def _small_sites(self) -> list[str]:
         layout = self.guide.layout

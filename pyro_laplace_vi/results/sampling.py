@@ -59,7 +59,7 @@ def _corrected(guide: BaseGuide, evidence: Evidence, count: int) -> Tensor:
     if target is None:
         raise ValueError("Resampling needs an accurate ROM, and this fit ended without one.")
     room = max(count, target.plan.affordable(THOROUGH_WORK, MAX_POOL_NUMBERS // q.dim))
-    z, log_ratios = weigh_widely(target, q, min(max(8 * count, 2**14), room))
+    z, log_ratios, _ = weigh_widely(target, q, min(max(8 * count, 2**14), room))
     weights, k = pareto_smoothed(log_ratios)
     if not are_reliable(weights, k):
         message = f"Resampling is unreliable here (Pareto k is {k:.2f}). See result.diagnose()."

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributions import Transform, constraints
 
 from ..simulators.signature import Signature
+from .supports import is_real
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +140,11 @@ class Layout:
     def rehearsal(self, x: Tensor) -> Tensor:
         """Points followed by the example outputs of each simulator call."""
         return torch.cat([x, *(call.example.expand(*x.shape[:-1], -1) for call in self.calls)], -1)
+
+    def constrained(self, like: Tensor) -> Tensor:
+        """Which coordinates belong to a constrained site, and so have no units."""
+        flags = like.new_tensor([not is_real(site.support) for site in self.sites.values()]).bool()
+        return flags.repeat_interleave(torch.tensor(self.sizes, device=like.device))
 
     def site_of(self, coordinate: int) -> str:
         ends = torch.tensor(self.sizes).cumsum(0)

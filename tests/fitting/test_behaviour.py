@@ -76,6 +76,21 @@ def test_results_keep_their_own_model_params():
         assert_close(predicted.mean(0), y, atol=0.05, rtol=0)
 
 
+@pytest.mark.parametrize("same_guide", [False, True])
+def test_results_keep_their_own_values_of_a_module(same_guide):
+    net = torch.nn.Linear(1, 1)
+
+    def model(y):
+        shift = pyro.module("net", net)(torch.zeros(1))
+        mean = pyro.deterministic("mean", shift + pyro.sample("x", dist.Normal(0.0, 0.1)))
+        pyro.sample("y", dist.Normal(mean, 1.0).to_event(1), obs=y)
+
+    first = fit(model, torch.tensor([5.0]))
+    second = fit(model, torch.tensor([-2.0]), guide=first.guide if same_guide else None)
+    for result, y in [(first, 5), (second, -2)] * 2:
+        assert result.sample(500)["mean"].mean().item() == pytest.approx(y, abs=0.03)
+
+
 def test_a_callback_sees_every_step_and_can_stop_the_fit():
     seen = []
     watched = fit(skewed, callback=lambda step: seen.append((step, torch.rand(3))))

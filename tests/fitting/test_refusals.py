@@ -34,6 +34,20 @@ def column_against_row():
     pyro.sample("y", dist.Normal(normal() * torch.ones(5), 1.0), obs=torch.ones(5, 1))
 
 
+def column_in_a_plate():
+    mean = normal() * torch.ones(5, 1)
+    with pyro.plate("rows", 5):
+        pyro.sample("y", dist.Normal(mean, 1.0), obs=torch.arange(5.0))
+
+
+def column_as_events():
+    pyro.sample("y", dist.Normal(normal() * torch.ones(5, 1), 1.0).to_event(1), obs=torch.ones(5))
+
+
+def shares_with_a_zero():
+    pyro.sample("y", dist.Beta(2 + normal().exp(), 2.0), obs=torch.tensor([0.0, 0.5]))
+
+
 def dropout():
     pyro.factor("f", -torch.nn.functional.dropout(normal("x", 9)).square().sum())
 
@@ -54,6 +68,9 @@ def dropout():
         (changing, "'extra' appears in some runs"),
         (own_minibatch, "plate 'rows'"),
         (column_against_row, "'y'.*do not line up"),
+        (column_in_a_plate, "'y'.*do not line up"),
+        (column_as_events, "'y'.*do not line up"),
+        (shares_with_a_zero, "'y'.*1 observations lie exactly on the edge"),
         (dropout, "random numbers"),
     ],
 )
@@ -108,6 +125,11 @@ def test_an_improper_posterior(model):
 def test_a_guide_that_is_not_ours():
     with pytest.raises(TypeError, match="SVI loop"):
         fit(normal, guide=pyro.infer.autoguide.AutoNormal(normal))
+
+
+def test_a_keyword_that_was_meant_for_the_model():
+    with pytest.raises(TypeError, match=r"model_kwargs=\{'name'"):
+        fit(normal, name="x")
 
 
 def test_an_improper_ridge_under_mean_field():

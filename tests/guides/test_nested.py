@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyro import poutine
 from pyro.infer import Predictive, Trace_ELBO
+from pyro.infer.autoguide import init_to_value
 from pyro.infer.reparam import NeuTraReparam
 from torch.testing import assert_close
 
@@ -27,10 +28,11 @@ from pyro_laplace_vi import (
 )
 from pyro_laplace_vi.gaussian.arrowhead import Arrowhead, corrected_factor
 from pyro_laplace_vi.nesting.structure import find_blocks
+from pyro_laplace_vi.nesting.table import Table
 from pyro_laplace_vi.target.target import Target
 from tests.fitting.test_accuracy import POSTERIORDB, needs_posteriordb
 from tests.guides.contract import GuideContract
-from tests.models import fit, flat, make_target, train
+from tests.models import beta_binomial, fit, flat, make_target, train
 
 GROUPS, EACH = 12, 3
 GROUP = torch.arange(GROUPS).repeat_interleave(EACH)
@@ -399,3 +401,26 @@ def test_bounded_locals_have_a_sane_elbo():
             )
 
     assert all(-50 < step.elbo < 0 for step in fit(model).history)
+
+
+@pytest.mark.parametrize("start", [0.9, 0.999, 1e-4])
+def test_locals_come_back_from_a_flat_tail(start):
+    values = {"mean": 0.5, "weight": 1.2, "chance": [start] * 30}
+    init = init_to_value(values={name: torch.tensor(value) for name, value in values.items()})
+    guide = AutoNestedLaplace(beta_binomial, init)
+    losses = train(beta_binomial, guide, NaturalGradient(), PathwiseELBO(), 25)
+    assert losses[-1] == pytest.approx(-fit(beta_binomial).diagnosis.elbo, abs=0.5)
+
+
+def test_a_stock_loop_does_not_train_on_a_poor_table(monkeypatch):
+    exact, look_up = fit(centred).guide.gaussian(), Table.__call__
+
+    def poorly(table, globals_):
+        found = look_up(table, globals_)
+        return found._replace(loc=found.loc + 0.5)
+
+    pyro.clear_param_store()
+    monkeypatch.setattr(Table, "__call__", poorly)
+    guide = AutoNestedLaplace(centred)
+    train(centred, guide, NaturalGradient(), PathwiseELBO(), 40)
+    assert ((guide.gaussian().loc - exact.loc) / exact.sd).abs().max() < 0.2

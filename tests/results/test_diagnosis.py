@@ -152,4 +152,76 @@ def test_fit_takes_more_draws_only_when_in_doubt():
     def draws_taken(df):
         return fit(lambda: pyro.sample("x", dist.StudentT(df))).diagnosis.num_draws
 
-    assert draws_taken(2.5) > draws_taken(100.0)
+    assert draws_taken(4.5) > draws_taken(100.0)
+
+
+@pytest.mark.parametrize("dim", [1, 3])
+def test_heavy_tails_are_flagged(dim):
+    def model():
+        pyro.sample("x", dist.StudentT(torch.tensor([3.0] + [1e3] * (dim - 1))).to_event(1))
+
+    with pytest.warns(PoorFitWarning, match="at 'x'"):
+        fit(model)
+
+
+def test_a_costly_model_is_checked_too():
+    x = torch.randn(100_000)
+
+    def model():
+        pyro.sample("skewed", dist.Gamma(0.3, 1.0))
+        pyro.sample("y", dist.Normal(flat("slope") * x, 1.0).to_event(1), obs=x)
+
+    with pytest.warns(PoorFitWarning, match="at 'skewed'"):
+        fit(model)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_fit_finds_the_true_period_among_many(seed):
+    t = 20 * torch.rand(150)
+    y = (1.7 * t).sin() + 0.3 * torch.randn(150)
+
+    def model():
+        omega = pyro.sample("omega", dist.LogNormal(0.0, 1.0))
+        size = pyro.sample("size", dist.HalfNormal(2.0))
+        pyro.sample("y", dist.Normal(size * (omega * t).sin(), 0.3).to_event(1), obs=y)
+
+    assert fit(model, seed=seed).guide.median()["omega"].item() == pytest.approx(1.7, abs=0.02)
+
+
+def gamma_poisson(counts):
+    shape = pyro.sample("shape", dist.LogNormal(0.0, 2.0))
+    rate = pyro.sample("rate", dist.LogNormal(0.0, 2.0))
+    with pyro.plate("units", len(counts)):
+        mean = pyro.sample("mean", dist.Gamma(shape, rate))
+        pyro.sample("y", dist.Poisson(mean), obs=counts)
+
+
+def test_skewed_locals_are_flagged_and_resampling_corrects_them():
+    counts = dist.Poisson(dist.Gamma(0.6, 0.2).sample([60])).sample()
+    with pytest.warns(PoorFitWarning, match="some of 'mean'"):
+        draws = fit(gamma_poisson, counts).sample(2000, resample=True)
+    exact = dist.Gamma(draws["shape"][:, None] + counts, draws["rate"][:, None] + 1).sample()
+    assert (draws["mean"].std(0) / exact.std(0)).log().abs().mean() < 0.07
+
+
+def test_nearly_gaussian_locals_are_not():
+    counts = dist.Poisson(dist.Gamma(5.0, 0.1).sample([150])).sample()
+    assert fit(gamma_poisson, counts).diagnosis.adequate
+
+
+def test_a_model_without_gradients_is_checked_within_its_budget():
+    def model():
+        x = pyro.sample("x", dist.Exponential(torch.ones(3)).to_event(1)).detach()
+        pyro.factor("density", -0.6 * x.log().sum())
+
+    with pytest.warns(PoorFitWarning, match="at 'x'"):
+        free = fit(model)
+    needed = free.history[-1].num_runs
+    assert needed < free.num_runs <= 1.5 * needed
+    assert fit(model, max_runs=needed + 10).num_runs == needed
+
+
+def test_a_guide_that_was_frozen_for_nuts_can_be_fitted_again():
+    data = regression_data()
+    guide = fit(regression, *data).guide.requires_grad_(False)
+    assert fit(regression, data[0], data[1] + 1, *data[2:], guide=guide).converged
