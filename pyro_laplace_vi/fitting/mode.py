@@ -135,10 +135,15 @@ def _whitening(hessian: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _search(target: Target, here: Laplace, step: Tensor) -> Tensor:
-    """The best of several lengths of each chain's step, all tried in one batch."""
+    """The best of several lengths of each chain's step, tried in one batch if that is cheap."""
     lengths = step.new_tensor(STEP_LENGTHS)[:, None]
     trials = here.loc[:, None] + (lengths * step[:, None]) @ here.root.mT
-    values = target.log_joint(trials.flatten(0, 1)).view(len(trials), -1)
+    is_costly = len(trials) * target.plan.work > target.plan.overhead
+    values = here.loc.new_zeros(len(trials), 0)
+    for part in trials.tensor_split([3] if is_costly else [], 1):
+        values = torch.cat([values, target.log_joint(part.flatten(0, 1)).view(len(part), -1)], 1)
+        if (values.argmax(1) == 0).all() and (values[:, 0] > here.log_joint).all():
+            break
     value, index = values.max(1)
     better = (value > here.log_joint)[:, None]
     return torch.where(better, trials[torch.arange(len(trials)), index], here.loc)

@@ -33,6 +33,7 @@ MAX_SEEN_DIM = 500
 MAX_GAUSSIAN_SPREAD = 0.12
 # The bias, in sds, that the gap between the blocks' ELBO and their marginal may cause.
 MAX_BIAS = 0.05
+MAX_BIAS_WORK = 2**22
 # Both are judged once the Gaussian is within this many sds of its optimum.
 NEAR = 0.05
 MAX_BEND_WORK = 2**28
@@ -123,7 +124,7 @@ class Route:
         z = standard_normal(max(bound.plan.affordable(bound.plan.overhead, 256), 16), q.loc)
         log_ratios = bound.log_joint(q.colour(z)) - q.log_density(z)
         if guide.attribution() is not None:
-            x = q.colour(antithetic(8, q.loc))
+            x = q.colour(antithetic(max(bound.plan.affordable(MAX_BIAS_WORK, 8), 2), q.loc))
             slopes = bound.evaluate(x).gradients
             guide.integrates_exactly = True
             gap = (guide.marginal(self.target).evaluate(x).gradients - slopes).mean(0)

@@ -28,6 +28,8 @@ ROUGH_TOLERANCE = 1e-2
 MODE_TOLERANCE = 1e-12
 # A longer step in a log or a logit may land where rounding leaves no slope to come back by.
 FIRST_REACH = 4.0
+# Below this, three nodes integrate a scalar block as well as five.
+MILD_CURVING = 0.6
 
 
 class Locals(NamedTuple):
@@ -60,19 +62,26 @@ class Conditional:
         has_no_units = blocks.split(target.layout.constrained(x))[1].all(-1, keepdim=True)
         self.reach = torch.where(has_no_units, FIRST_REACH, torch.inf).to(x)
         """How far each block's first step may go."""
-        self.is_quadratic = False
+        self.curving = torch.inf
+        """How far the slope of any block is from a Gaussian's, two sds from its mode."""
         self.unsettled: int | None = None
         """A coordinate that the latest solve could not settle."""
         self.examine(globals_)
 
+    @property
+    def is_quadratic(self) -> bool:
+        """Whether the locals are exactly Gaussian. Then one Newton step is enough."""
+        return self.curving < 1e-6
+
     def examine(self, globals_: Tensor) -> None:
-        """Find out whether the locals are exactly Gaussian. Then one Newton step is enough."""
-        self.is_quadratic = False
+        """Find out how near to Gaussian the locals are."""
+        self.curving = torch.inf
         loc, factor = self._newton(globals_[None], MAX_ITERATIONS, ROUGH_TOLERANCE)
         with seeded(0):
             z = 2 * torch.randn(2, *self.start.shape).to(loc)
         gradient = self._gradient(globals_.expand(2, -1), loc + times(factor, z))
-        self.is_quadratic = bool((times(factor.mT, gradient) + z).abs().max() < 1e-6)
+        squares = (z.square().sum(-1, keepdim=True) / 4).clamp(min=1)
+        self.curving = float(((times(factor.mT, gradient) + z) / squares).abs().max())
         if (loc + factor.sum(-1)).isfinite().all():
             self.start, self.reach = loc[0], 4 * factor[0].norm(dim=(-2, -1))[:, None]
 
@@ -98,7 +107,7 @@ class Conditional:
 
     @property
     def rule(self) -> tuple[Tensor, Tensor]:
-        nodes, weights = _rule(self.start.shape[-1], self.is_quadratic)
+        nodes, weights = _rule(self.start.shape[-1], self.is_quadratic, self.curving < MILD_CURVING)
         return nodes.to(self.start) * self.recipe.noisy, weights.to(self.start)
 
     def at(self, globals_: Tensor, *, rough: bool = False) -> Locals:
@@ -251,13 +260,13 @@ def _at_least(floor: float, blocks: Tensor) -> Tensor:
 
 
 @lru_cache
-def _rule(size: int, is_quadratic: bool) -> tuple[Tensor, Tensor]:
+def _rule(size: int, is_quadratic: bool, is_mild: bool) -> tuple[Tensor, Tensor]:
     """Nodes and weights for a standard normal in `size` dimensions."""
     eye = torch.eye(size, dtype=torch.float64)
     if is_quadratic:
         return size**0.5 * torch.cat([eye, -eye]), eye.new_full((2 * size,), 0.5 / size)
     if size <= 3:
-        return gauss_hermite(5 if size == 1 else 3, size)
+        return gauss_hermite(5 if size == 1 and not is_mild else 3, size)
     with seeded(0):
         nodes, weights = quadrature(2 * size + 24, eye[0])
     return nodes, weights / len(weights)
