@@ -20,6 +20,7 @@ Move = Callable[[float, bool], None]
 
 # A guide whose covariance follows its mean may move this many sds without a trial.
 MAX_BLIND_SHIFT = 1.0
+NOISY_MEMORY = 8.0
 
 
 @dataclass
@@ -64,6 +65,7 @@ class Rate(Control):
     lr: float = 1.0
     adaptive: bool = True
     mean: Tensor | None = None
+    length: float = 0.0
     memory: float = 2.0
 
     def __post_init__(self) -> None:
@@ -74,7 +76,10 @@ class Rate(Control):
         length = float(gradient.norm())
         if not self.adaptive or not length:
             return 1.0
-        unit = gradient / length
+        # Unit vectors of skewed noise do not average to zero, so in noise they share one length.
+        weight = 1 / self.memory if self.memory > NOISY_MEMORY else 1.0
+        self.length = math.hypot((1 - weight) ** 0.5 * self.length, weight**0.5 * length)
+        unit = gradient / self.length
         self.mean = unit if self.mean is None else self.mean.lerp(unit, 1 / self.memory)
         # A mean that happens to cancel must not stop the steps.
         share = min(max(float(self.mean.square().sum()), 0.25 / self.memory), 1.0)

@@ -16,6 +16,7 @@ from pyro_laplace_vi import (
     NaturalQuasiNewton,
     PathwiseELBO,
 )
+from pyro_laplace_vi.optim.controls import Rate
 from tests.models import as_normal, kl, regression, regression_data, regression_posterior, train
 
 
@@ -143,3 +144,9 @@ def test_saved_state_continues_the_same_path(make, tmp_path):
 def test_quasi_newton_refuses_a_loss_with_no_curvature():
     with pytest.raises(TypeError, match="Use PathwiseELBO"):
         after(NaturalQuasiNewton(), 1, Trace_ELBO)
+
+
+def test_the_rate_dies_away_in_skewed_noise():
+    rate = Rate()
+    shares = [rate.share(noise - 1) for noise in torch.empty(3000, 4).exponential_()]
+    assert max(shares[-100:]) < 0.01
