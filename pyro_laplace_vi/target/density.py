@@ -6,8 +6,10 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 from pyro.distributions.util import scale_and_mask
+from pyro.ops.special import log_binomial
 from torch import Tensor
 from torch.distributions.constraints import is_dependent
+from torch.nn.functional import softplus
 
 from ..gaussian.families import LOG_2PI
 from .enumeration import Elimination
@@ -77,12 +79,21 @@ def site_log_prob(run: Replay, name: str) -> Tensor:
         # A mask hides a NaN from the density, but not from its gradient.
         counted = site_mask(msg)[(..., *[None] * fn.event_dim)]
         value = torch.where(counted, value, run.layout.fillers[name])
-    log_prob = fn.log_prob(value, *msg["args"], **msg["kwargs"])
+    if type(fn) is dist.Binomial:
+        log_prob = _binomial_log_prob(fn, value)
+    else:
+        log_prob = fn.log_prob(value, *msg["args"], **msg["kwargs"])
     if msg["is_observed"] and has_moving_support(fn):
         # With validation off, many distributions give a finite number outside their support.
         inside = fn.support.check(value) | ~site_mask(msg)
         log_prob = torch.where(inside, log_prob, -torch.inf)
     return scale_and_mask(log_prob, mask=msg["mask"])
+
+
+def _binomial_log_prob(fn: dist.Binomial, k: Tensor) -> Tensor:
+    """Pyro's form has an abs, which has no curvature at 0, and whose Hessian imports SymPy."""
+    n, logits = fn.total_count, fn.logits
+    return k * logits - n * softplus(logits, threshold=40) + log_binomial(n, k.to(n))
 
 
 def parameter_checks(msg: Message, *, every: bool = False) -> Iterator[tuple[str, Any, Tensor]]:

@@ -59,6 +59,8 @@ class Promotion(TorchFunctionMode):
         if len(args) < 2:
             return func(*args, **kwargs)
         args = tuple(as_tensor(arg) if isinstance(arg, np.ndarray) else arg for arg in args)
+        if name == "__setitem__" and _is_masked_fill(*args):
+            return args[0].masked_fill_(*args[1:])  # vmap has no indexing by a varying mask.
         if name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")):
             # The destination must stay the same tensor, so the sources take its type.
             return func(args[0], *(_like(arg, args[0]) for arg in args[1:]), **kwargs)
@@ -87,6 +89,11 @@ class Promotion(TorchFunctionMode):
         if self.anchor is None or not buffer.is_floating_point():
             return buffer
         return self.anchor.new_zeros(buffer.shape) + buffer
+
+
+def _is_masked_fill(destination: Tensor, index: Any, value: Any) -> bool:
+    is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
+    return is_mask and index.shape == destination.shape and isinstance(value, int | float)
 
 
 def _is_narrow(value: Any) -> bool:

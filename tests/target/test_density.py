@@ -14,8 +14,9 @@ from pyro.infer.reparam import LocScaleReparam
 from pyro.nn import PyroModule, PyroSample
 from torch.testing import assert_close
 
+from pyro_laplace_vi.target.hessians import hessian_products
 from pyro_laplace_vi.target.supports import bijection
-from tests.models import make_target, regression, regression_data
+from tests.models import flat, make_target, regression, regression_data
 
 DATA = torch.tensor([0.3, -1.2, 0.8, 2.0], dtype=torch.float64)
 
@@ -206,3 +207,25 @@ def test_an_observation_outside_a_moving_support_has_no_density():
 
     values = make_target(model).log_joint(torch.tensor([[1.0], [3.0]]).log())
     assert values.isfinite().tolist() == [True, False]
+
+
+def test_multinomial_counts_are_vectorised():
+    counts = torch.tensor([3.0, 0.0, 2.0])
+
+    def model():
+        logits = pyro.sample("logits", dist.Normal(torch.zeros(3), 1.0).to_event(1))
+        pyro.sample("y", dist.Multinomial(5, logits=logits), obs=counts)
+
+    target, x = make_target(model), torch.randn(4, 3)
+    prior = dist.Normal(0.0, 1.0).log_prob(x).sum(-1)
+    assert target.plan.batcher.vectorised
+    assert_close(target.log_joint(x), prior + dist.Multinomial(5, logits=x).log_prob(counts))
+
+
+def test_binomial_logits_have_their_value_and_their_curvature_at_zero():
+    def model():
+        pyro.sample("y", dist.Binomial(8, logits=flat("x")), obs=torch.tensor(3))
+
+    target, x = make_target(model), torch.tensor([-60.0, 0.0, 0.7, 30.0, 60.0])
+    assert_close(target.log_joint(x[:, None]), dist.Binomial(8, logits=x).log_prob(torch.tensor(3)))
+    assert hessian_products(target, torch.zeros(1), torch.eye(1)).item() == pytest.approx(-8 / 4)
