@@ -24,7 +24,7 @@ from ..target.program import Program
 from ..target.target import Target
 
 # What a model raises when it is given NumPy or pandas data where it needs tensors.
-_TYPE_ERRORS = (TypeError, ValueError, AttributeError, RuntimeError)
+_TYPE_ERRORS = (TypeError, ValueError, AttributeError, RuntimeError, KeyError)
 # Fewer groups than this are not worth nesting.
 MIN_GROUPS = 3
 # Independent coordinates get a diagonal covariance from this many on.
@@ -45,16 +45,7 @@ def prepare(program: Program, guide: BaseGuide | None, *, may_nest: bool) -> Pre
     with store.without_earlier_fits():
         if guide is not None and guide.prototype_trace is not None:
             guide.requires_grad_().leaves()  # It may have been frozen for NUTS.
-        try:
-            program, start, target = _examine(program, guide)
-        except _TYPE_ERRORS as error:
-            # The arguments go in as they came, and as tensors only if the model cannot take them.
-            converted = program.with_tensors()
-            if converted.is_same_data(program) or isinstance(
-                error, CheckpointError | SimulatorError
-            ):
-                raise
-            program, start, target = _examine(converted, guide)
+        program, start, target = _examine_or_convert(program, guide)
     reason = "as given"
     if guide is None:
         guide, reason = _choose(target, start, program, may_nest)
@@ -83,6 +74,30 @@ def threads_for(target: Target) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+def _examine_or_convert(
+    program: Program, guide: BaseGuide | None
+) -> tuple[Program, Tensor, Target]:
+    """The arguments go in as they came, and as tensors only if the model cannot take them."""
+    try:
+        return _examine(program, guide)
+    except _TYPE_ERRORS as error:
+        converted = program.with_tensors()
+        frames = [label for label, value in program.named_inputs() if hasattr(value, "columns")]
+        if isinstance(error, CheckpointError | SimulatorError):
+            raise
+        try:
+            if converted.is_same_data(program):
+                raise
+            return _examine(converted, guide)
+        except (*_TYPE_ERRORS, IndexError) as second:
+            if not frames or isinstance(second, ModelError | CheckpointError | SimulatorError):
+                raise
+            raise ModelError(
+                f"The model raised {error!r}. If it mixes tensors with columns of the DataFrame in "
+                f"{frames[0]}, pass each column as an argument of its own, which fit can convert."
+            ) from error
 
 
 def _examine(program: Program, guide: BaseGuide | None) -> tuple[Program, Tensor, Target]:

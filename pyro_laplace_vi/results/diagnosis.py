@@ -22,7 +22,7 @@ MAX_LOCAL_SHIFT = 0.2
 MAX_GAP = 0.2
 MIN_DRAWS = 100
 
-_RESAMPLE = "Use sample(resample=True) and summary(resample=True), which can correct it."
+_RESAMPLE = "Pass resample=True to sample and summary, which corrects all but the far tails."
 _NUTS = "hand the fit to NUTS with NeuTraReparam(result.guide)"
 
 
@@ -80,8 +80,8 @@ def judge(
         finding = (
             f"The guide covers one mode, and another, at other values of {other_mode.site!r}, "
             f"holds about {math.exp(min(log_mass - log_evidence, 99)):.2g} times as much mass. If "
-            "that is only a change of labels or signs, rule it out by a constraint. Otherwise fit "
-            "each mode from its own init_loc_fn."
+            "that is only a change of labels or signs, rule it out by a constraint. Otherwise "
+            "there may be more: try other seeds, or fit each mode from its own init_loc_fn."
         )
     elif count < MIN_DRAWS and ess < 0.8 * count:
         adequate = None
@@ -91,13 +91,13 @@ def judge(
         _, site = comparison.largest_shift
         finding = f"The guide is a poor match to the posterior, most of all at {site!r}. "
         finding += _next_step(guide, can_resample)
+    elif locals_.shift > MAX_LOCAL_SHIFT:
+        finding = f"The guide misses the skew or tails of some of {locals_.site!r}. {_RESAMPLE}"
     elif gap > MAX_GAP * math.sqrt(groups):
         finding = (
             "The groups are too far from Gaussian for their variance components to be trusted. "
             f"Use plain fit, with each row a term of its own and not part of a factor, or {_NUTS}."
         )
-    elif locals_.shift > MAX_LOCAL_SHIFT:
-        finding = f"The guide misses the skew or tails of some of {locals_.site!r}. {_RESAMPLE}"
     elif locals_.variance > MAX_GROUP_VARIANCE * groups:
         finding = "The locals are far from Gaussian given the globals. "
         finding += (
@@ -122,10 +122,14 @@ def judge(
 
 
 def _next_step(guide: BaseGuide, can_resample: bool) -> str:
-    if isinstance(guide, AutoMeanField):
-        return "It ignores correlations, which makes it too narrow: leave guide= out of fit."
+    step = f"Reparameterise it, start it elsewhere with init_loc_fn, or {_NUTS}."
     if can_resample:
-        return _RESAMPLE
-    if guide.layout.calls:
-        return "Reparameterise that site so that it is nearer to Gaussian."
-    return f"Reparameterise it, or {_NUTS}."
+        step = _RESAMPLE
+    elif guide.layout.calls:
+        step = "Reparameterise that site so that it is nearer to Gaussian."
+    if isinstance(guide, AutoMeanField):
+        return (
+            "It ignores correlations, so if there are any it is too narrow: use "
+            f"AutoFullCovariance. If there are none: {step}"
+        )
+    return step
