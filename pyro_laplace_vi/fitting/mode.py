@@ -21,6 +21,8 @@ VALUE_PROBE = 0.2
 MAX_STRETCH = 1e4
 # Chains end when Newton's step would gain less than this many nats.
 GAIN_TOLERANCE = 0.02
+# A longer step in a log or a logit may leap to where the density is only rounding error.
+MAX_LOG_STEP = 8.0
 STEP_LENGTHS = (1.0, 2.0, 0.5, 4.0, 0.25, 16.0, 0.1, 1e-2, 1e-3, 1e-4, 1e-6, 1e-9)
 
 Measure = Callable[[Target, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
@@ -125,7 +127,10 @@ def _whitening(hessian: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     weight = stiffness[:, None] / (stiffness[:, None] + stiffness[..., None])
     hessian = weight * hessian + (weight * hessian).mT
     balance = stiffness.rsqrt()
-    eigenvalues, basis = torch.linalg.eigh(hessian * balance[:, None] * balance[..., None])
+    # A column that cannot shrink far enough yet would swamp any column that it was mixed into.
+    free = balance > 1 / MAX_STRETCH
+    mixes = (free[:, None] & free[..., None]) | torch.eye(len(free.T)).to(free)
+    eigenvalues, basis = torch.linalg.eigh(hessian * mixes * balance[:, None] * balance[..., None])
     stretch = eigenvalues.abs().clamp(min=MAX_STRETCH**-2).rsqrt()
     change = balance.clamp(min=1 / MAX_STRETCH)[..., None] * basis * stretch[:, None]
     curvature = eigenvalues * stretch.square()
@@ -137,7 +142,9 @@ def _whitening(hessian: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _search(target: Target, here: Laplace, step: Tensor) -> Tensor:
     """The best of several lengths of each chain's step, tried in one batch if that is cheap."""
     lengths = step.new_tensor(STEP_LENGTHS)[:, None]
-    trials = here.loc[:, None] + (lengths * step[:, None]) @ here.root.mT
+    move = step[:, None] @ here.root.mT
+    room = MAX_LOG_STEP / (move * target.layout.constrained(move)).abs().amax(-1, keepdim=True)
+    trials = here.loc[:, None] + (lengths * room.clamp(max=1)).minimum(room) * move
     is_costly = len(trials) * target.plan.work > target.plan.overhead
     values = here.loc.new_zeros(len(trials), 0)
     for part in trials.tensor_split([3] if is_costly else [], 1):

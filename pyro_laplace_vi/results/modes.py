@@ -13,6 +13,8 @@ from ..target.target import Target
 NUM_STARTS = 16
 # A mode that is nearer than this many sds, by its own scale or the guide's, is the same one.
 SAME_MODE = 4.0
+# Further out in a log or a logit, terms such as a Beta's normaliser cancel to rounding error.
+MAX_LOG_DISTANCE = 25.0
 # Each climb holds a dense Hessian.
 MAX_DIM = 300
 # A costly model is probed along this many axes, and a cheap one along as many as take this work.
@@ -20,7 +22,8 @@ FEWEST_AXES = 8
 PROBE_WORK = 2**20
 PROBES_EACH_WAY = 5
 SCANNED_AXES = 4
-SCAN_POINTS = 256
+SCAN_WORK = 2**24
+FEWEST_SCANNED, MOST_SCANNED = 256, 8192
 
 
 class OtherMode(NamedTuple):
@@ -49,6 +52,8 @@ def heaviest_other_mode(
     z, _ = quadrature(2 * q.dim + 16, q.loc)
     found: list[tuple[Gaussian, float]] = []
     for end in ascend(target, points, by_gradients, every=True).ends:
+        if ((end.loc - q.loc) * target.layout.constrained(q.loc)).abs().max() > MAX_LOG_DISTANCE:
+            continue
         other = FullGaussian.from_root(end.loc, end.root)
         gaps = (q.whiten(other.loc).norm(), other.whiten(q.loc).norm())
         is_new = all(known.whiten(other.loc).norm() > SAME_MODE for known, _ in found)
@@ -100,7 +105,8 @@ def _peaks_along_axes(target: Target, q: Gaussian, reach: Tensor) -> Tensor:
     rises, rugged = rises.topk(min(SCANNED_AXES, len(rises)))
     if not len(lines := lines[rugged[rises > 1]]):
         return lines
-    points, values = along(lines, torch.linspace(-1, 1, SCAN_POINTS).to(q.loc))
+    count = max(target.plan.affordable(SCAN_WORK // len(lines), MOST_SCANNED), FEWEST_SCANNED)
+    points, values = along(lines, torch.linspace(-1, 1, count).to(q.loc))
     is_peak = (values > values.roll(1, 1)) & (values > values.roll(-1, 1))
-    is_peak[:, SCAN_POINTS // 2 - 1 : SCAN_POINTS // 2 + 1] = False
+    is_peak[:, count // 2 - 1 : count // 2 + 1] = False
     return points[is_peak][values[is_peak].argsort(descending=True)[:SCANNED_AXES]]

@@ -13,8 +13,16 @@ from torch.testing import assert_close
 
 from benchmarks.problems.in_pyro import load_posterior
 from benchmarks.scores import NUM_DRAWS, draw_errors
-from pyro_laplace_vi import AutoFullCovariance, AutoMeanField, NaturalGradient, PathwiseELBO
+from pyro_laplace_vi import (
+    AutoFullCovariance,
+    AutoMeanField,
+    ModelError,
+    NaturalGradient,
+    PathwiseELBO,
+)
 from tests.models import (
+    SUCCESSES,
+    TRIALS,
     fit,
     flat,
     kl,
@@ -226,3 +234,44 @@ def test_zero_inflated_counts():
             pyro.sample("y", dist.ZeroInflatedPoisson(rate, gate=gate), obs=y)
 
     assert fit(model).summary()["mean"].tolist() == pytest.approx([0.5, 10.0], rel=0.01)
+
+
+@pytest.mark.parametrize(("origin", "spacing"), [(1.7e9, 86400.0), (1.7e9, 60.0), (2.46e6, 1.0)])
+def test_a_trend_in_raw_timestamps(origin, spacing):
+    days = torch.arange(200.0)
+    y = 20 + 0.06 * days + torch.randn(200)
+
+    def model():
+        mean = flat("level") + flat("slope") * (origin + spacing * days)
+        pyro.sample("y", dist.Normal(mean, 1.0).to_event(1), obs=y)
+
+    centred = days - days.mean()
+    slope = fit(model).summary().loc["slope"] * spacing
+    assert slope["mean"] == pytest.approx(float(centred @ y / centred.square().sum()), rel=1e-3)
+    assert slope.sd == pytest.approx(1 / centred.norm().item(), rel=0.02)
+
+
+def test_columns_taken_from_a_filtered_data_frame():
+    frame = pd.DataFrame({"group": [0, 1] * 40, "x": torch.randn(80).numpy()})
+    frame = frame.assign(y=3 * frame.group + 2 * frame.x)[frame.index % 3 > 0]
+
+    def model(group, x, y):
+        mean = flat("level", 2)[group] + flat("slope") * x
+        pyro.sample("y", dist.Normal(mean, 0.1).to_event(1), obs=y)
+
+    means = fit(model, frame.group, frame.x, frame.y).summary()["mean"]
+    assert means.tolist() == pytest.approx([0, 3, 2], abs=0.01)
+    with pytest.raises(ModelError, match="DataFrame in argument 1"):
+        fit(lambda rows: model(rows["group"], rows["x"], rows["y"]), frame)
+
+
+def test_no_seed_takes_rounding_error_for_a_mode():
+    def overdispersed():
+        mean = pyro.sample("mean", dist.Beta(1.0, 1.0))
+        weight = pyro.sample("weight", dist.Pareto(1.0, 1.5))
+        counts = dist.BetaBinomial(mean * weight, (1 - mean) * weight, TRIALS)
+        pyro.sample("y", counts.to_event(1), obs=SUCCESSES)
+
+    fits = [fit(overdispersed, seed=seed, max_steps=30) for seed in range(25)]
+    weights = [result.guide.median()["weight"] for result in fits]
+    assert max(weights) < 1.1 * min(weights)
