@@ -17,7 +17,7 @@ MIN_LOG_MASS_RATIO = -3.0
 # The most variance in the log ratio that each group of locals may add.
 MAX_GROUP_VARIANCE = 0.3
 # The most that any local's mean, in sds, or log sd may be off, given the globals.
-MAX_LOCAL_SHIFT = 0.2
+MAX_LOCAL_SHIFT = 0.15
 # A gap of this times the root of the number of groups biases the globals by about as many sds.
 MAX_GAP = 0.2
 MIN_DRAWS = 100
