@@ -82,22 +82,24 @@ def _examine_or_convert(
     """The arguments go in as they came, and as tensors only if the model cannot take them."""
     try:
         return _examine(program, guide)
+    except (CheckpointError, SimulatorError):
+        raise
     except _TYPE_ERRORS as error:
-        converted = program.with_tensors()
+        failure = error
+    try:
+        if (converted := program.with_tensors()).is_same_data(program):
+            raise failure
+        return _examine(converted, guide)
+    except (ModelError, CheckpointError, SimulatorError):
+        raise
+    except (*_TYPE_ERRORS, IndexError):
         frames = [label for label, value in program.named_inputs() if hasattr(value, "columns")]
-        if isinstance(error, CheckpointError | SimulatorError):
+        if not frames:
             raise
-        try:
-            if converted.is_same_data(program):
-                raise
-            return _examine(converted, guide)
-        except (*_TYPE_ERRORS, IndexError) as second:
-            if not frames or isinstance(second, ModelError | CheckpointError | SimulatorError):
-                raise
-            raise ModelError(
-                f"The model raised {error!r}. If it mixes tensors with columns of the DataFrame in "
-                f"{frames[0]}, pass each column as an argument of its own, which fit can convert."
-            ) from error
+        raise ModelError(
+            f"The model raised {failure!r}. If it mixes tensors with columns of the DataFrame in "
+            f"{frames[0]}, pass each column as an argument of its own, which fit can convert."
+        ) from failure
 
 
 def _examine(program: Program, guide: BaseGuide | None) -> tuple[Program, Tensor, Target]:

@@ -49,9 +49,9 @@ class Comparison:
         """
         own, true = pareto_smoothed(self.wide.guide_log_ratios)[0], self.wide_weights
         sizes = [
-            (float(shifts(values.flatten(1), own[:, None], true[:, None]).max()), name)
-            for name, value in self.guide.core_values(self.wide.z).items()
-            if (values := value[..., None]).numel()
+            (float(shifts(values.reshape(self.count, -1), own[:, None], true[:, None]).max()), name)
+            for name, values in self.guide.core_values(self.wide.z).items()
+            if values.numel()
         ]
         return max(sizes, default=(0.0, ""))
 
