@@ -10,11 +10,12 @@ torch.set_num_threads(1)
 
 @pytest.fixture(autouse=True)
 def clean_pyro():
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(torch.float32)
     pyro.clear_param_store()
     pyro.set_rng_seed(0)
 
 
 @pytest.fixture
-def float32():
-    torch.set_default_dtype(torch.float32)
+def float64():
+    """For exact algebra, and for internals that the package only ever gives float64."""
+    torch.set_default_dtype(torch.float64)

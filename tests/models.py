@@ -2,6 +2,7 @@
 
 import pyro
 import pyro.distributions as dist
+import pytest
 import torch
 from pyro.infer.autoguide import init_to_median
 
@@ -14,9 +15,17 @@ from pyro_laplace_vi.target.target import Target
 FAMILIES = [FullGaussian, DiagonalGaussian]
 NOISE, PRIOR_SD = 0.5, 2.0
 
+# For a test about something else, whose posterior really is a poor match for its guide.
+poor_fit = pytest.mark.filterwarnings("ignore::pyro_laplace_vi.PoorFitWarning")
+
 
 def fit(model, *args, seed=0, **options):
     return pyro_laplace_vi.fit(model, *args, seed=seed, progress=False, **options)
+
+
+def assert_same(actual, expected):
+    """At torch's tolerance for float64, as its default for float32 is up to 100 times wider."""
+    torch.testing.assert_close(actual, expected, rtol=1e-7, atol=1e-7)
 
 
 def regression(x, y=None, subsample_size=None):
@@ -42,8 +51,9 @@ def regression_posterior(x, y):
 
 
 def regression_evidence(x, y):
-    covariance = PRIOR_SD**2 * x @ x.T + NOISE**2 * torch.eye(len(x))
-    return dist.MultivariateNormal(torch.zeros(len(x)), covariance).log_prob(y).item()
+    x, y = x.double(), y.double()
+    covariance = PRIOR_SD**2 * x @ x.T + NOISE**2 * torch.eye(len(x)).double()
+    return dist.MultivariateNormal(torch.zeros_like(y), covariance).log_prob(y).item()
 
 
 def flat(name, *shape):

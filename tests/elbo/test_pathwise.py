@@ -12,6 +12,7 @@ from pyro_laplace_vi import AutoFullCovariance, ModelError, NaturalGradient, Pat
 from tests import exact
 from tests.models import (
     FAMILIES,
+    assert_same,
     from_density,
     kl,
     make_target,
@@ -29,6 +30,7 @@ def target_with(skew):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("float64")
 def test_fixed_draws_are_exact_on_a_gaussian(family):
     q = random_gaussian(family, exact.DIM)
     estimate = PathwiseELBO(8, resample=False).estimate(q, target_with(0.0))
@@ -38,6 +40,7 @@ def test_fixed_draws_are_exact_on_a_gaussian(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("float64")
 def test_fresh_draws_are_unbiased(family):
     q, target = random_gaussian(family, exact.DIM), target_with(1.0)
     gradients = torch.stack([PathwiseELBO(4).estimate(q, target).gradient for _ in range(400)])
@@ -94,4 +97,4 @@ def test_bad_data_raise_and_leave_the_guide_as_it_was():
     before = guide.median()
     with pytest.raises(ModelError, match=r"'y' observes .* NaN"):
         svi.step(x, y.where(y > 0, torch.nan))
-    assert_close(guide.median(), before)
+    assert_same(guide.median(), before)

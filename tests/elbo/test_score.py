@@ -65,6 +65,7 @@ def assert_unbiased(samples, q, skew):
 @families
 @pytest.mark.parametrize("skew", [0.0, 1.0])
 @pytest.mark.parametrize("loss", [partial(ScoreELBO, sampling="sobol"), PathwiseELBO])
+@pytest.mark.usefixtures("float64")
 def test_large_batches_give_the_exact_gradient_and_hessian(family, skew, loss):
     q, loss, target = random_gaussian(family, exact.DIM), loss(2**17), plain_target(skew)
     loss.estimate(q, target)
@@ -87,6 +88,7 @@ def test_large_batches_give_the_exact_gradient_and_hessian(family, skew, loss):
         {"baseline": "none"},
     ],
 )
+@pytest.mark.usefixtures("float64")
 def test_small_batches_are_unbiased(family, options):
     q = random_gaussian(family, exact.DIM)
     assert_unbiased(replicates(ScoreELBO(8, **options), q, plain_target(1.0), 600), q, 1.0)
@@ -116,6 +118,7 @@ def test_under_joint_entropy_the_gradient_vanishes_at_the_posterior():
         ),
     ],
 )
+@pytest.mark.usefixtures("float64")
 def test_each_device_cuts_the_variance(better, worse):
     q, target = FullGaussian(exact.CENTRE, 2 * torch.eye(3)), plain_target(0.0)
     q = q if "entropy" in better else random_gaussian(FullGaussian, 3)
@@ -134,7 +137,8 @@ def test_trains_with_stock_adam_through_a_bounded_prior():
 
     guide = AutoMeanField(model)
     train(model, guide, pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.99}), ScoreELBO(4), 250)
-    assert kl(guide, dist.MultivariateNormal(torch.ones(1), torch.eye(1) / 2)) < 1e-3
+    one = torch.ones(1, dtype=torch.float64)
+    assert kl(guide, dist.MultivariateNormal(one, one.diag() / 2)) < 1e-3
 
 
 @pytest.mark.parametrize("loss", [ScoreELBO, MultifidelityELBO])
@@ -161,6 +165,7 @@ def misleading_rom(x):
 
 @families
 @pytest.mark.parametrize("coefficient", ["scalar", "componentwise", "matrix", 0.7])
+@pytest.mark.usefixtures("float64")
 def test_multifidelity_is_unbiased_with_a_bad_rom(family, coefficient):
     q, target = random_gaussian(family, exact.DIM), simulated_target()
     loss = MultifidelityELBO(8, 16, coefficient=coefficient, control_variate=False)
@@ -176,6 +181,7 @@ def test_multifidelity_is_unbiased_with_a_bad_rom(family, coefficient):
 
 
 @pytest.mark.parametrize("coefficient", ["scalar", "componentwise", "matrix", 1.0])
+@pytest.mark.usefixtures("float64")
 def test_a_good_rom_cuts_the_variance_of_gradient_and_hessian(coefficient):
     q = random_gaussian(FullGaussian, exact.DIM)
     losses = ScoreELBO, partial(MultifidelityELBO, num_rom_particles=512, coefficient=coefficient)
@@ -187,6 +193,7 @@ def test_a_good_rom_cuts_the_variance_of_gradient_and_hessian(coefficient):
     assert multi[q.size :].sum() < single[q.size :].sum() / 5
 
 
+@pytest.mark.usefixtures("float64")
 def test_with_no_rom_draws_multifidelity_is_the_score_elbo():
     q, estimates = random_gaussian(FullGaussian, exact.DIM), []
     for loss in (ScoreELBO(8), MultifidelityELBO(8, 0)):
@@ -195,6 +202,7 @@ def test_with_no_rom_draws_multifidelity_is_the_score_elbo():
     assert torch.equal(*estimates)
 
 
+@pytest.mark.usefixtures("float64")
 def test_rom_noise_is_not_amplified_at_the_exact_posterior():
     solve = Simulator(lambda x: x)
     target = make_target(lambda: pyro.factor("f", -solve(flat("x", 2)).square().sum() / 2))

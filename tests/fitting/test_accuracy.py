@@ -19,13 +19,16 @@ from pyro_laplace_vi import (
     ModelError,
     NaturalGradient,
     PathwiseELBO,
+    PoorFitWarning,
 )
 from tests.models import (
     SUCCESSES,
     TRIALS,
+    assert_same,
     fit,
     flat,
     kl,
+    poor_fit,
     regression,
     regression_data,
     regression_evidence,
@@ -65,15 +68,14 @@ def test_mean_field_needs_no_dense_matrix():
 
     q = fit(model, guide=AutoMeanField(model)).guide.gaussian()
     assert ((q.loc - y) / sds).abs().max() < 0.01
-    assert_close(q.sd, sds, rtol=0.01, atol=0)
+    assert_close(q.sd, sds.double(), rtol=0.01, atol=0)
 
 
 def test_mean_field_finds_the_mean_and_the_conditional_sds():
     data = regression_data(correlation=0.99)
-    exact, q = (
-        regression_posterior(*data),
-        fit(regression, *data, guide=AutoMeanField(regression)).guide.gaussian(),
-    )
+    exact = regression_posterior(*data)
+    with pytest.warns(PoorFitWarning, match="ignores correlations"):
+        q = fit(regression, *data, guide=AutoMeanField(regression)).guide.gaussian()
     assert ((q.loc - exact.mean) / exact.stddev).abs().max() < 0.05
     assert_close(q.sd, exact.precision_matrix.diag().rsqrt(), rtol=0.01, atol=0)
 
@@ -132,7 +134,7 @@ def test_a_latents_units_do_not_matter(unit):
         lambda x, y: (np.asfortranarray(x.numpy())[::-1], y.numpy()[::-1]),
     ],
 )
-def test_ordinary_input_gives_the_same_answer(convert, float32):
+def test_ordinary_input_gives_the_same_answer(convert):
     def model(x, y):
         beta = pyro.sample("beta", dist.Normal(0.0, 1.0).expand([2]).to_event(1))
         with pyro.plate("rows", len(y)):
@@ -190,12 +192,13 @@ def test_a_mixture_is_split_and_its_assignments_are_drawn():
             mean = pyro.deterministic("mean", centres[z], event_dim=0)
             pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
 
-    draws = fit(model).sample(2000)
+    with pytest.warns(PoorFitWarning, match="other values of 'centres'"):
+        draws = fit(model).sample(2000)
     centres = draws["centres"]
     assert_close(centres.mean(0).sort().values, torch.tensor([-3.0, 3.0]), atol=0.4, rtol=0)
-    expected = dist.Normal(centres, 1.0).log_prob(y[-1]).softmax(-1)[:, 1].mean()
+    expected = dist.Normal(centres.double(), 1.0).log_prob(y[-1]).softmax(-1)[:, 1].mean()
     assert_close(draws["z"][:, -1].double().mean(), expected, atol=0.04, rtol=0)
-    assert_close(draws["mean"], centres.gather(1, draws["z"]))
+    assert_same(draws["mean"], centres.gather(1, draws["z"]))
 
 
 def test_a_funnel_does_not_trap_the_start():
@@ -203,7 +206,8 @@ def test_a_funnel_does_not_trap_the_start():
         v = pyro.sample("v", dist.Normal(0.0, 3.0))
         pyro.sample("x", dist.Normal(0.0, (v / 2).exp()).expand([9]).to_event(1))
 
-    q = fit(model, guide=AutoFullCovariance(model)).guide.gaussian()
+    with pytest.warns(PoorFitWarning, match="at 'v'"):
+        q = fit(model, guide=AutoFullCovariance(model)).guide.gaussian()
     # The best Gaussian has mean 0 and precision 1 / 9 + 9 / 2 for v. The mode is at v = -40.5.
     assert abs(q.loc[0]) < 0.05
     assert q.sd[0].item() == pytest.approx((1 / 9 + 9 / 2) ** -0.5, rel=0.03)
@@ -240,14 +244,18 @@ def test_zero_inflated_counts():
 def test_a_trend_in_raw_timestamps(origin, spacing):
     days = torch.arange(200.0)
     y = 20 + 0.06 * days + torch.randn(200)
+    # In float32, the timestamps themselves would be rounded to two minutes.
+    times = origin + spacing * days.double()
 
     def model():
-        mean = flat("level") + flat("slope") * (origin + spacing * days)
+        mean = flat("level") + flat("slope") * times
         pyro.sample("y", dist.Normal(mean, 1.0).to_event(1), obs=y)
 
-    centred = days - days.mean()
+    centred = days.double() - days.mean()
     slope = fit(model).summary().loc["slope"] * spacing
-    assert slope["mean"] == pytest.approx(float(centred @ y / centred.square().sum()), rel=1e-3)
+    assert slope["mean"] == pytest.approx(
+        float(centred @ y.double() / centred.square().sum()), rel=1e-3
+    )
     assert slope.sd == pytest.approx(1 / centred.norm().item(), rel=0.02)
 
 
@@ -265,6 +273,7 @@ def test_columns_taken_from_a_filtered_data_frame():
         fit(lambda rows: model(rows["group"], rows["x"], rows["y"]), frame)
 
 
+@poor_fit
 def test_no_seed_takes_rounding_error_for_a_mode():
     def overdispersed():
         mean = pyro.sample("mean", dist.Beta(1.0, 1.0))

@@ -12,8 +12,15 @@ from pyro.infer.autoguide import init_to_value
 from torch.testing import assert_close
 
 import pyro_laplace_vi
-from pyro_laplace_vi import AutoFullCovariance, ConvergenceWarning, Status
-from tests.models import fit, regression, regression_data, regression_posterior
+from pyro_laplace_vi import AutoFullCovariance, ConvergenceWarning, PoorFitWarning, Status
+from tests.models import (
+    assert_same,
+    fit,
+    poor_fit,
+    regression,
+    regression_data,
+    regression_posterior,
+)
 
 
 def skewed():
@@ -21,6 +28,7 @@ def skewed():
     pyro.deterministic("total", rate.sum())
 
 
+@poor_fit
 def test_a_seed_repeats_the_fit_and_leaves_the_global_generator_alone():
     state = torch.get_rng_state()
     first, again, other = (fit(skewed, seed=seed).sample(5)["rate"] for seed in (1, 1, 2))
@@ -29,17 +37,19 @@ def test_a_seed_repeats_the_fit_and_leaves_the_global_generator_alone():
     assert not torch.equal(first, other)
 
 
+@poor_fit
 def test_each_sample_call_is_new_unless_seeded():
     result = fit(skewed)
     assert not torch.equal(result.sample(5)["rate"], result.sample(5)["rate"])
     assert torch.equal(result.sample(5, seed=3)["rate"], result.sample(5, seed=3)["rate"])
 
 
+@poor_fit
 def test_sample_includes_deterministic_sites():
     result = fit(skewed)
     draws = result.sample(7)
     assert draws["rate"].shape == (7, 2)
-    assert_close(draws["total"], draws["rate"].sum(-1))
+    assert_same(draws["total"].double(), draws["rate"].double().sum(-1))
     assert result.sample(7, sites=["total"]).keys() == {"total"}
     with pytest.raises(ValueError, match="no site 'typo'"):
         result.sample(7, sites=["typo"])
@@ -91,6 +101,7 @@ def test_results_keep_their_own_values_of_a_module(same_guide):
         assert result.sample(500)["mean"].mean().item() == pytest.approx(y, abs=0.03)
 
 
+@poor_fit
 def test_a_callback_sees_every_step_and_can_stop_the_fit():
     seen = []
     watched = fit(skewed, callback=lambda step: seen.append((step, torch.rand(3))))
@@ -101,6 +112,7 @@ def test_a_callback_sees_every_step_and_can_stop_the_fit():
 
 
 @pytest.mark.parametrize("runs", [4, 8, 10, 11])
+@poor_fit
 def test_an_interrupt_keeps_the_last_good_state(runs):
     calls = iter(range(10**6))
 
@@ -131,7 +143,9 @@ def test_a_given_start_chooses_the_mode(side):
         pyro.sample("y", dist.Normal(x**2, 1.0), obs=torch.tensor(16.0))
 
     guide = AutoFullCovariance(model, init_to_value(values={"x": torch.tensor(side / 2)}))
-    assert fit(model, guide=guide).guide.median()["x"].item() == pytest.approx(side, abs=0.05)
+    with pytest.warns(PoorFitWarning, match="other values of 'x'"):
+        result = fit(model, guide=guide)
+    assert result.guide.median()["x"].item() == pytest.approx(side, abs=0.05)
 
 
 def test_model_kwargs_and_the_progress_bar(capsys):

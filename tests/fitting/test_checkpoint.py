@@ -16,7 +16,7 @@ from benchmarks.problems import black_box
 from pyro_laplace_vi import CheckpointError, ConvergenceWarning, ScoreELBO, Simulator
 from pyro_laplace_vi.storage import archive
 from tests.fitting.test_black_box import decay, decay_model, numpy_decay
-from tests.models import as_normal, fit, kl
+from tests.models import as_normal, fit, kl, poor_fit
 
 
 def contents(folder):
@@ -26,7 +26,6 @@ def contents(folder):
 def logged_fit(folder, log, kill_after=None):
     """Fit Darcy, and log each run's input, with whether a checkpoint already held that run."""
     problem = black_box.darcy()
-    torch.set_default_dtype(torch.float64)
     torch.set_num_threads(1)
     stored = {archive.read(file)[0].numpy().tobytes() for file in Path(folder).glob("runs/*.npz")}
     timer = threading.Timer(kill_after or 0, os.kill, (os.getpid(), signal.SIGKILL))
@@ -65,6 +64,7 @@ def test_a_fit_killed_twenty_times_ends_as_an_unbroken_one(tmp_path):
 
 
 @pytest.mark.parametrize("options", [dict, lambda: {"loss": ScoreELBO()}])
+@poor_fit
 def test_a_finished_fit_is_read_back_without_a_run_or_a_seed(tmp_path, options):
     first = fit(decay_model(Simulator(numpy_decay)), checkpoint=tmp_path, seed=None, **options())
     solve = Simulator(numpy_decay)
@@ -84,6 +84,7 @@ def test_a_larger_budget_or_another_seed_builds_on_the_runs(tmp_path, seed):
     assert kl(result.guide, black_box.best_gaussian(problem)) < 0.1
 
 
+@poor_fit
 def test_a_differentiable_fit_resumes_from_its_state(tmp_path):
     stopped = fit(decay_model(decay), checkpoint=tmp_path, callback=lambda step: True)
     resumed = fit(decay_model(decay), checkpoint=tmp_path)
@@ -116,6 +117,7 @@ def other_sites():
         (lambda: decay_model(Simulator(other_solver)), "'other_solver' has changed.*version="),
     ],
 )
+@poor_fit
 def test_another_fits_checkpoint_is_refused_and_untouched(tmp_path, other, message):
     fit(decay_model(Simulator(numpy_decay)), checkpoint=tmp_path)
     before = contents(tmp_path)
@@ -124,6 +126,7 @@ def test_another_fits_checkpoint_is_refused_and_untouched(tmp_path, other, messa
     assert contents(tmp_path) == before
 
 
+@poor_fit
 def test_an_edit_that_changes_no_output_costs_one_run(tmp_path):
     fit(decay_model(Simulator(numpy_decay)), checkpoint=tmp_path)
     edited = Simulator(partial(other_solver, factor=1))
@@ -133,6 +136,7 @@ def test_an_edit_that_changes_no_output_costs_one_run(tmp_path):
         fit(decay_model(Simulator(partial(other_solver, factor=3))), checkpoint=tmp_path)
 
 
+@poor_fit
 def test_a_version_vouches_for_an_edited_solver(tmp_path):
     fit(decay_model(Simulator(numpy_decay, version="1")), checkpoint=tmp_path)
     edited = Simulator(lambda theta: numpy_decay(theta), version="1")

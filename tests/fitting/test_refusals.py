@@ -102,7 +102,7 @@ def redundant():
 
 def separable():
     x = torch.linspace(-1, 1, 20)
-    pyro.sample("y", dist.Bernoulli(logits=flat("v") * x).to_event(1), obs=(x > 0).double())
+    pyro.sample("y", dist.Bernoulli(logits=flat("v") * x).to_event(1), obs=(x > 0).float())
 
 
 @pytest.mark.parametrize(

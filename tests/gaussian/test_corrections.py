@@ -7,6 +7,8 @@ from torch.testing import assert_close
 from pyro_laplace_vi import diagonal_dominance
 from pyro_laplace_vi.gaussian.corrections import absolute, corrected, covariance_factor
 
+pytestmark = pytest.mark.usefixtures("float64")
+
 
 @st.composite
 def symmetric_matrices(draw):

@@ -10,6 +10,8 @@ from pyro_laplace_vi.gaussian.families import DiagonalGaussian
 from pyro_laplace_vi.gaussian.svec import smat, svec, svec_outer
 from tests.models import FAMILIES, random_gaussian
 
+pytestmark = pytest.mark.usefixtures("float64")
+
 seeds, dims = st.integers(0, 10**6), st.integers(1, 6)
 families = pytest.mark.parametrize("family", FAMILIES)
 

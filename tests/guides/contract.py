@@ -15,7 +15,7 @@ from pyro.infer.reparam import NeuTraReparam
 from torch.testing import assert_close
 
 from pyro_laplace_vi import ModelError
-from tests.models import fit, regression, regression_data, regression_posterior, train
+from tests.models import assert_same, fit, regression, regression_data, regression_posterior, train
 
 
 def mixed(y=None, size=6):
@@ -78,8 +78,8 @@ class GuideContract:
         exact = regression_posterior(*data)
         quantiles = fitted.quantiles([0.1587, 0.5, 0.8413])["beta"]
         expected = exact.mean + torch.tensor([[-1.0], [0.0], [1.0]]) * exact.stddev
-        assert_close(quantiles, expected, atol=0.01, rtol=0)
-        assert_close(fitted.median()["beta"], exact.mean, atol=0.01, rtol=0)
+        assert_close(quantiles.double(), expected, atol=0.01, rtol=0)
+        assert_close(fitted.median()["beta"].double(), exact.mean, atol=0.01, rtol=0)
 
     def test_quantiles_of_every_support_match_its_draws(self, fitted_mixed):
         draws, levels = self.draws(fitted_mixed), torch.tensor([0.1, 0.9])
@@ -113,6 +113,7 @@ class GuideContract:
         self.assert_near_posterior(self.draws(guide, *data)["beta"], data, 0.35)
         assert guide.median()["other"].item() == pytest.approx(3, abs=0.3)
 
+    @pytest.mark.usefixtures("float64")  # A dense guide's transform refuses float32 points.
     def test_neutra_makes_the_posterior_standard_normal(self, fitted, data):
         neutra = NeuTraReparam(fitted)
         z = torch.tensor([[0.0, 0.0, 0.0], [1.0, -2.0, 0.5]])
@@ -126,6 +127,7 @@ class GuideContract:
         assert (away - centre).item() == pytest.approx(-5.25 / 2, abs=0.02)
         self.assert_near_posterior(neutra.transform_sample(torch.randn(2000, 3))["beta"], data)
 
+    @pytest.mark.usefixtures("float64")  # A dense guide's transform refuses float32 points.
     def test_neutra_follows_a_moving_support(self, fitted_mixed):
         neutra = NeuTraReparam(fitted_mixed)
         neutra.reparam(mixed)(torch.full((6,), 0.4))
@@ -138,7 +140,7 @@ class GuideContract:
         pyro.get_param_store().load(tmp_path / "params")
         guide = self.guide_class(regression)
         self.assert_near_posterior(self.draws(guide, data[0], None)["beta"], data)
-        assert_close(guide.median(), fitted.median())
+        assert_same(guide.median(), fitted.median())
 
     def test_keeps_training_after_the_store_is_loaded(self, fitted, data, tmp_path):
         pyro.get_param_store().save(tmp_path / "params")
@@ -154,7 +156,7 @@ class GuideContract:
             twins = [pickle.loads(pickle.dumps(guide)), copy.deepcopy(guide)]
             pyro.clear_param_store()
             for twin in twins:
-                assert_close(twin.quantiles([0.2]), guide.quantiles([0.2]))
+                assert_same(twin.quantiles([0.2]), guide.quantiles([0.2]))
             assert guide.model is not None
         twin = pickle.loads(pickle.dumps(fitted))
         self.assert_near_posterior(self.draws(twin, torch.randn(2, 3))["beta"], data)
@@ -163,7 +165,7 @@ class GuideContract:
         before = fitted.median()
         other = self.guide_class(mixed)
         train(mixed, other, pyro.optim.Adam({}), Trace_ELBO(), 2, torch.zeros(6))
-        assert_close(fitted.median(), before)
+        assert_same(fitted.median(), before)
         assert other.median().keys() == {"top", "below", "weights", "local"}
 
     def test_scoring_other_data_or_refitting_changes_no_result(self):
@@ -180,10 +182,10 @@ class GuideContract:
         start = torch.tensor([1.0, 2.0, 3.0])
         guide = self.guide_class(regression, init_loc_fn=init_to_value(values={"beta": start}))
         guide(*data)
-        assert_close(guide.median()["beta"], start)
+        assert_same(guide.median()["beta"], start)
 
-    def test_gives_a_float32_model_float32_values(self, float32):
-        x, y = regression_data()
+    def test_gives_a_float32_model_float32_values(self, data):
+        x, y = data
         guide = fit(regression, x, y, guide=self.guide_class(regression)).guide
         assert Predictive(regression, guide=guide, num_samples=2)(x)["y"].dtype == torch.float32
 

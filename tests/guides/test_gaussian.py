@@ -6,7 +6,15 @@ from torch.testing import assert_close
 from pyro_laplace_vi import AutoFullCovariance, AutoMeanField, NaturalGradient, PathwiseELBO
 from pyro_laplace_vi.gaussian.estimate import Estimate
 from tests.guides.contract import GuideContract
-from tests.models import as_normal, kl, regression, regression_data, regression_posterior, train
+from tests.models import (
+    as_normal,
+    kl,
+    poor_fit,
+    regression,
+    regression_data,
+    regression_posterior,
+    train,
+)
 
 GUIDES = [AutoFullCovariance, AutoMeanField]
 
@@ -17,6 +25,10 @@ class TestFullCovariance(GuideContract):
 
 class TestMeanField(GuideContract):
     guide_class = AutoMeanField
+
+    @poor_fit  # The groups are correlated with their mean, which this guide ignores.
+    def test_scoring_other_data_or_refitting_changes_no_result(self):
+        super().test_scoring_other_data_or_refitting_changes_no_result()
 
 
 def test_the_start_can_be_a_given_mean_and_covariance():
@@ -33,7 +45,7 @@ def test_a_diagonal_start_develops_correlations():
     data = regression_data()
     guide = AutoFullCovariance(regression, init_covariance=[1.0, 2.0, 3.0])
     guide(*data)
-    assert_close(as_normal(guide).covariance_matrix, torch.tensor([1.0, 2.0, 3.0]).diag())
+    assert_close(as_normal(guide).covariance_matrix, torch.tensor([1.0, 2.0, 3.0]).double().diag())
     train(regression, guide, NaturalGradient(), PathwiseELBO(), 40, *data)
     assert kl(guide, regression_posterior(*data)) < 1e-6
 
@@ -57,7 +69,7 @@ def test_gradients_survive_the_trip_through_the_params(guide_class):
     data = regression_data()
     guide = guide_class(regression, init_covariance=regression_posterior(*data).covariance_matrix)
     guide(*data)
-    gradient = torch.randn(guide.gaussian().size)
+    gradient = torch.randn(guide.gaussian().size, dtype=torch.float64)
     (-guide.linearised(Estimate(guide.gaussian(), 0.0, 0.0, gradient, None))).backward()
     assert_close(guide.from_gradients().gradient, gradient)
 

@@ -20,6 +20,7 @@ from pyro_laplace_vi import (
     NaturalGradient,
     NaturalNewton,
     PathwiseELBO,
+    PoorFitWarning,
     Simulator,
 )
 from tests.fitting.test_accuracy import POSTERIORDB, needs_posteriordb
@@ -31,6 +32,7 @@ from tests.models import (
     flat,
     from_density,
     kl,
+    poor_fit,
     regression,
     regression_data,
     regression_posterior,
@@ -67,13 +69,14 @@ def test_a_correlated_gaussian_is_exact(dim):
 
 @needs_posteriordb
 @pytest.mark.parametrize("name", ["kidiq", "sblrc", "diamonds", "ark", "mesquite", "garch"])
-def test_reference_posteriors_in_float32(name, float32):
+def test_reference_posteriors_in_float32(name):
     model, args, reference = load_posterior(POSTERIORDB, name, torch.float32)
     assert max(draw_errors(laplace_fit(model, *args).sample(NUM_DRAWS), reference)) < 0.15
 
 
 @pytest.mark.parametrize("basis", ["whitened", "raw"])
 @pytest.mark.parametrize("loss", [Trace_ELBO, PathwiseELBO])
+@pytest.mark.usefixtures("float64")  # The finite differences are below float32's precision.
 def test_gradients_flow_through_the_information(basis, loss):
     guide = AutoLaplaceFamily(counts, at(0.3, -0.4), basis=basis, init_psi=0.4)
     guide()
@@ -104,6 +107,7 @@ def test_gradients_flow_through_the_information(basis, loss):
     ],
     ids=["singular", "saddle"],
 )
+@poor_fit
 def test_is_valid_where_the_laplace_approximation_is_not(density, start):
     model = from_density(density, 2)
     guide = AutoLaplaceFamily(model, at(*start))
@@ -142,14 +146,16 @@ def test_psi_learns_the_curvature_that_a_flat_mode_lacks(stock):
 
 def test_the_parts_add_up_and_the_information_is_the_hessian():
     x, y = regression_data()
-    guide = laplace_fit(regression, x, y, basis="raw").guide
+    with pytest.warns(PoorFitWarning, match="at 'beta'"):
+        guide = laplace_fit(regression, x, y, basis="raw").guide
     information, correction = guide.curvature()
-    assert_close(information, x.T @ x / NOISE**2 + torch.eye(3) / PRIOR_SD**2)
+    assert_close(information, regression_posterior(x, y).precision_matrix)
     assert_close(information + correction, guide.get_posterior().precision_matrix.detach())
     # In raw coordinates, dominance narrows a correlated posterior.
     assert kl(guide, regression_posterior(x, y)) > 0.1
 
 
+@poor_fit
 def test_psi_can_be_shared_by_site():
     guide = laplace_fit(counts, psi="site").guide
     assert guide.psi.shape == (2,)
@@ -159,7 +165,7 @@ def test_psi_can_be_shared_by_site():
 def test_any_callable_is_a_correction():
     model = from_density(lambda x: -(x**4).sum(), 2)
     guide = laplace_fit(model, correction=lambda information, psi: psi.diag()).guide
-    assert_close(guide.gaussian().sd, torch.full((2,), 12**-0.25), rtol=0.03, atol=0)
+    assert_close(guide.gaussian().sd, torch.full((2,), 12**-0.25).double(), rtol=0.03, atol=0)
     with pytest.raises(ModelError, match="not positive definite"):
         laplace_fit(model, correction=lambda information, psi: -2 * information - psi.diag())
 
@@ -184,7 +190,7 @@ def test_the_information_takes_the_guides_own_minibatch():
     x, y = regression_data()
     trace = poutine.trace(AutoLaplaceFamily(regression, init_psi=0.01)).get_trace(x, y, 10)
     rows, posterior = (
-        x[trace.nodes["rows"]["value"]],
+        x[trace.nodes["rows"]["value"]].double(),
         trace.nodes["_AutoLaplaceFamily_latent"]["fn"],
     )
     expected = 4 * rows.T @ rows / NOISE**2 + torch.eye(3) / PRIOR_SD**2
@@ -214,7 +220,6 @@ RELOAD = """
 import pickle, sys, pyro, torch
 from pyro_laplace_vi import AutoLaplaceFamily
 from tests.models import regression
-torch.set_default_dtype(torch.float64)
 pyro.get_param_store().load(sys.argv[1] + "/store")
 for guide in AutoLaplaceFamily(regression), pickle.load(open(sys.argv[1] + "/guide", "rb")):
     predictive = pyro.infer.Predictive(guide, num_samples=4000, parallel=True)
@@ -227,7 +232,8 @@ def test_reloads_in_a_process_that_has_no_data(tmp_path):
     guide = laplace_fit(regression, *data).guide
     pyro.get_param_store().save(tmp_path / "store")
     (tmp_path / "guide").write_bytes(payload := pickle.dumps(guide))
-    assert data[1].numpy().tobytes()[:32] not in payload
+    for y in (data[1], data[1].double()):  # The model runs on a float64 copy of its data.
+        assert y.numpy().tobytes()[:32] not in payload
     output = subprocess.check_output([sys.executable, "-c", RELOAD, tmp_path], text=True)
     sds = np.loadtxt(output.splitlines())
     assert sds == pytest.approx(np.tile(regression_posterior(*data).stddev, (2, 1)), rel=0.06)
@@ -246,7 +252,7 @@ class Square(torch.autograd.Function):
 
 
 def test_a_far_start_is_not_taken_for_missing_derivatives():
-    score, flag = torch.linspace(70, 130, 400), (torch.arange(400) % 5 > 0).double()
+    score, flag = torch.linspace(70, 130, 400), (torch.arange(400) % 5 > 0).float()
     x = torch.stack([torch.ones(400), flag, score, flag * score], -1)
 
     def model():

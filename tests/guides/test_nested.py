@@ -25,6 +25,7 @@ from pyro_laplace_vi import (
     NaturalGradient,
     NaturalNewton,
     PathwiseELBO,
+    PoorFitWarning,
 )
 from pyro_laplace_vi.gaussian.arrowhead import Arrowhead, corrected_factor
 from pyro_laplace_vi.nesting.structure import find_blocks
@@ -32,14 +33,14 @@ from pyro_laplace_vi.nesting.table import Table
 from pyro_laplace_vi.target.target import Target
 from tests.fitting.test_accuracy import POSTERIORDB, needs_posteriordb
 from tests.guides.contract import GuideContract
-from tests.models import beta_binomial, fit, flat, make_target, train
+from tests.models import beta_binomial, fit, flat, make_target, poor_fit, train
 
 GROUPS, EACH = 12, 3
 GROUP = torch.arange(GROUPS).repeat_interleave(EACH)
 _noise = torch.randn(
     GROUPS * (EACH + 1), generator=torch.Generator().manual_seed(2), dtype=torch.float64
 )
-Y = 1 + 0.8 * _noise[:GROUPS][GROUP] + _noise[GROUPS:]
+Y = (1 + 0.8 * _noise[:GROUPS][GROUP] + _noise[GROUPS:]).float()
 MEANS = Y.view(GROUPS, EACH).mean(1)
 
 
@@ -63,7 +64,8 @@ def centred(y=Y, rows=None, groups=None):
 
 def exact_moments():
     """By quadrature over mu and tau, with alpha integrated out in closed form."""
-    mu, log_tau = torch.cartesian_prod(torch.linspace(-2, 4, 150), torch.linspace(-4, 2, 150)).T
+    grid = torch.cartesian_prod(torch.linspace(-2, 4, 150), torch.linspace(-4, 2, 150))
+    mu, log_tau = grid.double().T
     tau, spread = log_tau.exp(), (log_tau.exp() ** 2 + 1 / EACH).sqrt()
     prior = dist.Normal(0.0, 3.0).log_prob(mu) + dist.Normal(0.0, 0.7).log_prob(log_tau)
     weights = (prior + dist.Normal(mu, spread).log_prob(MEANS[:, None]).sum(0)).softmax(0)
@@ -82,7 +84,8 @@ def exact_moments():
 def error(guide):
     with torch.no_grad():
         draws = guide._values(
-            guide.draw(torch.randn(20_000, guide.latent_dim)), ["mu", "tau", "alpha"]
+            guide.draw(torch.randn(20_000, guide.latent_dim, dtype=torch.float64)),
+            ["mu", "tau", "alpha"],
         )
     return max(
         max(((draws[n].mean(0) - mean) / sd).abs().max(), (draws[n].std(0) / sd).log().abs().max())
@@ -120,6 +123,7 @@ def test_every_form_is_accurate_on_gaussian_groups(options):
     assert error(fit(centred, guide=AutoNestedLaplace(centred, **options)).guide) < 0.12
 
 
+@poor_fit  # The mode is wrong on purpose.
 def test_a_users_mode_is_what_the_locals_follow():
     def shifted(values):
         return {"alpha": users_mode(values)["alpha"] + 1}
@@ -188,7 +192,8 @@ def test_samples_without_the_data_after_saving_or_pickling(tmp_path):
     fitted = fit(centred).guide
     pyro.get_param_store().save(tmp_path / "store")
     payload = pickle.dumps(fitted)
-    assert Y.numpy().tobytes()[:32] not in payload
+    for y in (Y, Y.double()):  # The model runs on a float64 copy of its data.
+        assert y.numpy().tobytes()[:32] not in payload
     pyro.clear_param_store()
     pyro.get_param_store().load(tmp_path / "store")
     for guide in (AutoNestedLaplace(centred), pickle.loads(payload)):
@@ -201,7 +206,7 @@ def test_samples_without_the_data_after_saving_or_pickling(tmp_path):
 
 def test_its_transform_inverts_and_removes_the_funnel():
     guide = fit(centred).guide
-    z = torch.randn(50, guide.latent_dim)
+    z = torch.randn(50, guide.latent_dim, dtype=torch.float64)
     x = guide.get_transform()(z)
     assert_close(guide.get_transform().inv(x), z)
     jacobian = torch.autograd.functional.jacobian(guide.get_transform(), z[0])
@@ -296,13 +301,14 @@ def test_wholly_independent_latents_get_a_diagonal_guide():
 
 
 def test_refining_beats_the_laplace_step_on_sparse_counts():
-    model, args = to_pyro(grouped.small_counts(), torch.float64)
+    model, args = to_pyro(grouped.small_counts(), torch.float32)
     refined, plain = (
         fit(model, *args, guide=AutoNestedLaplace(model, refine=r)) for r in (True, False)
     )
     assert refined.history[-1].elbo > plain.history[-1].elbo + 0.3
 
 
+@pytest.mark.usefixtures("float64")
 def test_the_number_of_model_runs_does_not_grow_with_the_groups(monkeypatch):
     counts, traced = [], Target.traced
     monkeypatch.setattr(Target, "traced", lambda self, x: counts.append(len(x)) or traced(self, x))
@@ -318,13 +324,14 @@ def test_the_number_of_model_runs_does_not_grow_with_the_groups(monkeypatch):
 
 
 @needs_posteriordb
-def test_centred_eight_schools_in_float32(float32):
+def test_centred_eight_schools_in_float32():
     model, args = to_pyro(grouped.centred_schools(POSTERIORDB), torch.float32)
     draws = fit(model, *args).sample(NUM_DRAWS)
     assert max(draw_errors(draws, load_reference(POSTERIORDB, "eight_schools"))) < 0.1
 
 
 @given(st.integers(0, 10**6), st.integers(1, 3), st.integers(1, 4), st.integers(1, 3))
+@pytest.mark.usefixtures("float64")
 def test_the_arrowhead_agrees_with_its_dense_twin(seed, size, count, width):
     torch.manual_seed(seed)
     roots, border, corner = (
@@ -341,6 +348,7 @@ def test_the_arrowhead_agrees_with_its_dense_twin(seed, size, count, width):
     assert corrected_factor(blocks - 3 * torch.eye(width), psi).isfinite().all()
 
 
+@pytest.mark.usefixtures("float64")
 def test_the_information_is_the_dense_hessians_arrowhead():
     model, args = to_pyro(grouped.correlated_slopes(), torch.float64)
     guide = fit(model, *args).guide
@@ -367,18 +375,20 @@ def gamma_poisson(y, joined=False):
 
 def test_sparse_groups_are_integrated_exactly_or_flagged():
     y = dist.Poisson(dist.Gamma(0.4, 0.4).sample((400,))).sample()
-    grid = torch.linspace(-2.5, 1, 400).exp()
-    marginal = dist.NegativeBinomial(grid, logits=-grid.log()).log_prob(y[:, None]).sum(0)
+    grid = torch.linspace(-2.5, 1, 400, dtype=torch.float64).exp()
+    marginal = dist.NegativeBinomial(grid, logits=-grid.log()).log_prob(y.double()[:, None]).sum(0)
     weights = (marginal + dist.Normal(0.0, 1.0).log_prob(grid.log())).softmax(0)
     mean, sd = weights @ grid, (weights @ (grid - weights @ grid) ** 2).sqrt()
-    result = fit(gamma_poisson, y)
+    with pytest.warns(PoorFitWarning, match="some of 'rate'"):
+        result = fit(gamma_poisson, y)
     assert result.summary().loc["shape", ["mean", "sd"]].tolist() == pytest.approx(
         [float(mean), float(sd)], abs=0.1 * float(sd)
     )
     # A group with no counts has a Gamma posterior, which only resampling can give.
     rates = result.sample(1000, resample=True)["rate"][:, y == 0]
     assert rates.std().item() == pytest.approx(float(mean**0.5 / (mean + 1)), rel=0.06)
-    assert "variance components" in fit(gamma_poisson, y, True).diagnosis.verdict
+    with pytest.warns(PoorFitWarning, match="variance components"):
+        assert "variance components" in fit(gamma_poisson, y, True).diagnosis.verdict
 
 
 def test_bimodal_locals_are_flagged():
@@ -389,9 +399,11 @@ def test_bimodal_locals_are_flagged():
                 "y", dist.Normal(pyro.sample("a", dist.Normal(0.0, scale)) ** 2, 0.3), obs=MEANS + 4
             )
 
-    assert "other values of 'a'" in fit(model).diagnosis.verdict
+    with pytest.warns(PoorFitWarning, match="other values of 'a'"):
+        assert "other values of 'a'" in fit(model).diagnosis.verdict
 
 
+@poor_fit
 def test_bounded_locals_have_a_sane_elbo():
     def model():
         bound = pyro.sample("bound", dist.LogNormal(0.5, 0.5))
@@ -404,6 +416,7 @@ def test_bounded_locals_have_a_sane_elbo():
 
 
 @pytest.mark.parametrize("start", [0.9, 0.999, 1e-4])
+@poor_fit
 def test_locals_come_back_from_a_flat_tail(start):
     values = {"mean": 0.5, "weight": 1.2, "chance": [start] * 30}
     init = init_to_value(values={name: torch.tensor(value) for name, value in values.items()})

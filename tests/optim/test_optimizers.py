@@ -75,9 +75,10 @@ def test_unwhitened_adam_steps_each_entry_of_the_mean_and_covariance_by_lr():
     exact, lr = regression_posterior(*regression_data()), 1e-6
     q = as_normal(after(NaturalAdam(lr, whitened=False, eps=0), 1))
     assert_close(q.mean, lr * (exact.precision_matrix @ exact.mean).sign())
-    signs = (torch.eye(3) - 0.01 * exact.precision_matrix).sign()
-    expected = lr * signs * (torch.eye(3) + (1 - torch.eye(3)) / 2**0.5)
-    assert_close(q.covariance_matrix - 0.01 * torch.eye(3), expected, rtol=1e-3, atol=0)
+    eye = torch.eye(3, dtype=torch.float64)
+    signs = (eye - 0.01 * exact.precision_matrix).sign()
+    expected = lr * signs * (eye + (1 - eye) / 2**0.5)
+    assert_close(q.covariance_matrix - 0.01 * eye, expected, rtol=1e-3, atol=0)
 
 
 @given(st.floats(-6, 12), st.floats(0.1, 3))

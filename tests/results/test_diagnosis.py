@@ -23,7 +23,7 @@ from pyro_laplace_vi.results.importance import pareto_smoothed
 from tests.fitting.test_accuracy import POSTERIORDB, needs_posteriordb
 from tests.fitting.test_black_box import decay, decay_model, numpy_decay
 from tests.guides.test_nested import centred
-from tests.models import fit, flat, regression, regression_data, regression_evidence
+from tests.models import fit, flat, poor_fit, regression, regression_data, regression_evidence
 
 
 def bimodal():
@@ -39,7 +39,7 @@ def funnel():
 
 @pytest.mark.parametrize("spread", [0.3, 1.0, 1.5])
 def test_smoothing_agrees_with_arviz(spread):
-    log_ratios = spread * torch.randn(3000)
+    log_ratios = spread * torch.randn(3000, dtype=torch.float64)
     expected, expected_k = arviz.psislw(log_ratios.numpy().copy())
     weights, k = pareto_smoothed(log_ratios)
     assert k == pytest.approx(expected_k, abs=0.02)
@@ -89,6 +89,7 @@ def test_an_unfinished_fit_is_a_separate_verdict():
 
 
 @pytest.mark.parametrize("options", [dict, lambda: {"loss": ScoreELBO()}])
+@poor_fit
 def test_with_a_simulator_it_spends_runs_only_when_asked(options):
     solve = Simulator(numpy_decay)
     result, truth = fit(decay_model(solve), **options()), fit(decay_model(decay)).diagnose()
@@ -103,6 +104,7 @@ def test_resampling_recovers_skew():
     assert abs(resampled - exact) < 0.06 < 0.1 < abs(plain - exact)
 
 
+@poor_fit
 def test_resampling_works_on_nested_guides_and_roms():
     solve = Simulator(numpy_decay)
     for model in (centred, decay_model(solve)):
@@ -113,7 +115,8 @@ def test_resampling_works_on_nested_guides_and_roms():
 
 
 def test_hopeless_resampling_warns():
-    result = fit(funnel, guide=AutoFullCovariance(funnel))
+    with pytest.warns(PoorFitWarning, match="poor match"):
+        result = fit(funnel, guide=AutoFullCovariance(funnel))
     with pytest.warns(PoorFitWarning, match="unreliable"):
         result.sample(1000, resample=True)
 
@@ -121,7 +124,7 @@ def test_hopeless_resampling_warns():
 @needs_posteriordb
 @pytest.mark.parametrize("name", ["mesquite", "garch"])
 def test_resampled_reference_posteriors(name):
-    model, args, reference = load_posterior(POSTERIORDB, name)
+    model, args, reference = load_posterior(POSTERIORDB, name, torch.float32)
     assert max(draw_errors(fit(model, *args).sample(NUM_DRAWS, resample=True), reference)) < 0.1
 
 
@@ -147,7 +150,7 @@ def test_fit_moves_to_a_heavier_mode_that_its_check_finds():
     assert result.guide.median()["x"].item() == pytest.approx(-14, abs=0.01)
 
 
-@pytest.mark.filterwarnings("ignore::pyro_laplace_vi.PoorFitWarning")
+@poor_fit
 def test_fit_takes_more_draws_only_when_in_doubt():
     def draws_taken(df):
         return fit(lambda: pyro.sample("x", dist.StudentT(df))).diagnosis.num_draws
@@ -209,6 +212,7 @@ def test_nearly_gaussian_locals_are_not():
     assert fit(gamma_poisson, counts).diagnosis.adequate
 
 
+@poor_fit
 def test_a_model_without_gradients_is_checked_within_its_budget():
     def model():
         x = pyro.sample("x", dist.Exponential(torch.ones(3)).to_event(1)).detach()

@@ -24,7 +24,15 @@ from pyro_laplace_vi import (
 )
 from tests.fitting.test_black_box import decay_model, numpy_decay
 from tests.guides.test_nested import Y, centred, users_mode
-from tests.models import NOISE, fit, regression, regression_data, regression_posterior
+from tests.models import (
+    NOISE,
+    assert_same,
+    fit,
+    poor_fit,
+    regression,
+    regression_data,
+    regression_posterior,
+)
 
 matplotlib.use("agg")
 
@@ -47,8 +55,9 @@ def test_loo_matches_the_closed_form():
     exact = 0.0
     for i in range(len(y)):
         rest = regression_posterior(x[torch.arange(40) != i], y[torch.arange(40) != i])
-        sd = (x[i] @ rest.covariance_matrix @ x[i] + NOISE**2).sqrt()
-        exact += dist.Normal(x[i] @ rest.mean, sd).log_prob(y[i]).item()
+        row = x[i].double()
+        sd = (row @ rest.covariance_matrix @ row + NOISE**2).sqrt()
+        exact += dist.Normal(row @ rest.mean, sd).log_prob(y[i]).item()
     assert arviz.loo(fit(regression, x, y).to_arviz(4000)).elpd_loo == pytest.approx(exact, abs=0.2)
 
 
@@ -73,6 +82,7 @@ def test_arviz_with_masks_events_and_enumeration():
     assert np.isnan(data.observed_data["y"].values).tolist() == [True, False, False, False]
 
 
+@poor_fit
 def test_arviz_spends_no_runs_unless_asked():
     solve = Simulator(numpy_decay)
     result = fit(decay_model(solve))
@@ -106,7 +116,7 @@ def test_the_plot_has_all_its_panels():
     "make",
     [
         AutoFullCovariance,
-        AutoMeanField,
+        pytest.param(AutoMeanField, marks=poor_fit),
         lambda model: AutoLaplaceFamily(model, psi="site"),
         AutoNestedLaplace,
         lambda model: AutoNestedLaplace(model, global_covariance="schur"),
@@ -136,14 +146,13 @@ def test_a_customised_guide_must_be_passed_again(tmp_path):
     result.save(tmp_path / "result")
     with pytest.raises(CheckpointError, match="guide="):
         load(tmp_path / "result", centred)
-    assert_close(
+    assert_same(
         load(tmp_path / "result", centred, guide=make()).guide.median(), result.guide.median()
     )
 
 
 LOAD = """
-import sys, torch
-torch.set_default_dtype(torch.float64)
+import sys
 from pyro_laplace_vi import Simulator, load
 from tests.fitting.test_black_box import decay_model, numpy_decay
 solve = Simulator(numpy_decay)
@@ -152,6 +161,7 @@ print(result.summary(resample=True).sd["noise"], result.num_runs, solve.num_runs
 """
 
 
+@poor_fit
 def test_a_simulator_fit_loads_in_a_new_process_without_a_run(tmp_path):
     result = fit(decay_model(Simulator(numpy_decay)))
     result.save(tmp_path / "result")

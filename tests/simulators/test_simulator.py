@@ -26,9 +26,9 @@ from pyro_laplace_vi import (
     Simulator,
     SimulatorError,
 )
-from tests.models import fit, train
+from tests.models import assert_same, fit, train
 
-Y = torch.tensor([0.5, 1.0, 0.2], dtype=torch.float64)
+Y = torch.tensor([0.5, 1.0, 0.2])
 
 
 def curve(theta):
@@ -47,7 +47,10 @@ def inverse_problem(solve, y=Y, branch=False):
     return model
 
 
-def test_passes_arrays_and_returns_tensors():
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_passes_arrays_and_returns_tensors(dtype):
+    torch.set_default_dtype(dtype)
+
     def fn(a, count):
         assert (type(a), a.dtype, a.shape, count.dtype) == (
             np.ndarray,
@@ -60,9 +63,9 @@ def test_passes_arrays_and_returns_tensors():
 
     a = torch.eye(2, dtype=torch.float32)
     first, second = Simulator(fn)(a, 3)
-    assert_close(first, torch.eye(2) + 1)
+    assert_same(first, torch.eye(2) + 1)
     assert second.item() == 3
-    assert_close(a, torch.eye(2, dtype=torch.float32))
+    assert_same(a, torch.eye(2, dtype=torch.float32))
     assert Simulator(lambda x: {"u": [x, x]})(a)["u"].shape == (2, 2, 2)
 
 
@@ -93,7 +96,7 @@ def test_sampling_spends_runs_only_on_sites_that_are_named():
     result.guide.median()
     assert solve.num_runs == result.num_runs
     draws = result.sample(5, sites=["theta", "mean"])
-    assert_close(draws["mean"].numpy(), curve(draws["theta"].numpy()))
+    assert_same(draws["mean"].double().numpy(), curve(draws["theta"].double().numpy()))
     assert solve.num_runs == result.num_runs + 5
 
 
@@ -104,7 +107,7 @@ def test_predictive_runs_the_solver_on_each_draw(parallel):
     draws = Predictive(
         inverse_problem(solve, None), guide=guide, num_samples=4, parallel=parallel
     )()
-    assert_close(draws["mean"].numpy(), curve(draws["theta"].numpy()))
+    assert_same(draws["mean"].double().numpy(), curve(draws["theta"].double().numpy()))
 
 
 @pytest.mark.parametrize("loss", [Trace_ELBO, PathwiseELBO])

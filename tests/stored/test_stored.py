@@ -5,9 +5,9 @@ import shutil
 import pytest
 from torch.testing import assert_close
 
-from pyro_laplace_vi import Simulator, load
+from pyro_laplace_vi import AutoMeanField, Simulator, load
 from pyro_laplace_vi.storage import archive
-from tests.models import fit
+from tests.models import fit, poor_fit
 from tests.stored.fits import FOLDER, GUIDES, counts, decay, readings
 
 pytestmark = pytest.mark.parametrize("version", range(1, archive.VERSION + 1))
@@ -31,7 +31,9 @@ def logging_simulator(inputs):
     return Simulator(solver, version="1")
 
 
-@pytest.mark.parametrize("guide", GUIDES)
+@pytest.mark.parametrize(
+    "guide", [pytest.param(g, marks=poor_fit if g is AutoMeanField else ()) for g in GUIDES]
+)
 def test_a_stored_result_opens(version, guide):
     stored = load(FOLDER / f"v{version}" / f"{guide.__name__}.npz", counts)
     assert type(stored.guide) is guide

@@ -18,6 +18,8 @@ from pyro_laplace_vi.target.hessians import hessian_products
 from pyro_laplace_vi.target.supports import bijection
 from tests.models import flat, make_target, regression, regression_data
 
+pytestmark = pytest.mark.usefixtures("float64")
+
 DATA = torch.tensor([0.3, -1.2, 0.8, 2.0], dtype=torch.float64)
 
 

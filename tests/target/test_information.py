@@ -53,6 +53,7 @@ def assert_matches_autograd(measure, density, x):
 
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(st.integers(0, 999), st.integers(1, 30), st.floats(0, 0.5), st.integers(0, 3))
+@pytest.mark.usefixtures("float64")
 def test_a_colouring_recovers_any_symmetric_matrix(seed, size, share, hubs):
     torch.manual_seed(seed)
     pattern = torch.rand(size, size) < share
@@ -65,6 +66,7 @@ def test_a_colouring_recovers_any_symmetric_matrix(seed, size, share, hubs):
 
 
 @pytest.mark.parametrize(("density", "products"), [(grouped, 3), (chained, 4), (crossed, 11)])
+@pytest.mark.usefixtures("float64")
 def test_a_sparse_information_is_exact_from_few_products(density, products):
     measure = Information()
     # Many entries vanish at the origin, though their slopes do not.
@@ -74,11 +76,13 @@ def test_a_sparse_information_is_exact_from_few_products(density, products):
 
 
 @pytest.mark.parametrize("room", [10**4, 10**7], ids=["in chunks", "at once"])
+@pytest.mark.usefixtures("float64")
 def test_a_dense_information_is_exact(room, monkeypatch):
     monkeypatch.setattr(hessians, "REUSED_NUMBERS", room)
     assert_matches_autograd(Information(), dense, 0.3 * torch.randn(DIM))
 
 
+@pytest.mark.usefixtures("float64")
 def test_a_coupling_that_appears_later_is_seen():
     def density(x):
         return grouped(x) - (x[5] + x[9] - 1).relu() ** 3
@@ -101,6 +105,7 @@ def costly(monkeypatch):
     return x, torch.bernoulli((x @ torch.randn(40) / 4).sigmoid())
 
 
+@pytest.mark.usefixtures("float64")
 def test_a_sketch_has_the_right_gradient_on_average_and_does_not_fall_behind(costly):
     guide = AutoFullCovariance(logistic)
     guide.set_up(*costly)
