@@ -2,8 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from itertools import islice
@@ -14,13 +14,14 @@ import numpy as np
 import pyro
 import torch
 from pyro.optim import PyroOptim
+from torch.utils._pytree import tree_map
 from tqdm import tqdm
 
 from .elbo.score import ScoreELBO
 from .errors import ConvergenceWarning, PoorFitWarning, require_positive
 from .fitting.checkpoint import Checkpoint, Diverged
 from .fitting.history import History, Step
-from .fitting.preparation import prepare, threads_for
+from .fitting.preparation import prepare
 from .fitting.routes import Route, Unsound
 from .fitting.status import EXPLANATIONS, Status
 from .fitting.stopping import Improper
@@ -29,8 +30,12 @@ from .guides.gaussian import MAX_DENSE_DIM
 from .results.evidence import Evidence
 from .results.result import Result
 from .simulators.ledger import Ledger, OutOfRuns
+from .storage.folder import Folder
+from .target.data import with_nan_under_mask
+from .target.handlers import refuse_enclosing_handlers
 from .target.program import Model, Program
-from .target.seeding import new_seed, seeded
+from .target.seeding import PROCESS_LOCK, new_seed, seeded
+from .target.target import OutputsChanged
 
 Callback = Callable[[Step], Any]
 
@@ -80,16 +85,60 @@ def fit(
             "guide=AutoFullCovariance(model), or train other guides in a pyro.infer.SVI loop."
         )
     require_positive(max_steps=max_steps, max_runs=max_runs)
-    for earlier in _results:
-        if earlier.guide is guide:  # It keeps its answer, while this guide moves on.
-            earlier.guide = deepcopy(earlier.guide)
-    ledger = Ledger(max_runs) if checkpoint is None else Checkpoint(checkpoint, max_runs)
-    explore = guide is None or (guide.prototype_trace is None and not guide.has_given_start)
-    program, seed = Program(model, args, model_kwargs or {}), ledger.choose_seed(seed, new_seed)
-    optimise = partial(_optimise, program, loss, optim, ledger, seed, max_steps, callback, progress)
-    result = optimise(guide, explore)
+    program = Program(model, *tree_map(with_nan_under_mask, (args, model_kwargs or {})))
+    with _ledger_for(checkpoint, max_runs) as ledger, PROCESS_LOCK, torch.inference_mode(False):
+        refuse_enclosing_handlers("fit")
+        for earlier in _results:
+            if earlier.guide is guide:  # It keeps its answer, while this guide moves on.
+                earlier.guide = deepcopy(earlier.guide)
+        seed = ledger.choose_seed(seed, new_seed)
+        optimise = partial(
+            _optimise, program, loss, optim, ledger, seed, max_steps, callback, progress
+        )
+        result = _best_mode(optimise, guide, ledger, MAX_MOVES if checkpoint is None else 0)
+    if result.status not in (Status.CONVERGED, Status.STOPPED):
+        warnings.warn(result.message, ConvergenceWarning, stacklevel=2)
+    elif result.num_failures:
+        warnings.warn(result.message, RuntimeWarning, stacklevel=2)
+    if result.diagnosis is not None and result.diagnosis.adequate is False:
+        warnings.warn(result.diagnosis.verdict, PoorFitWarning, stacklevel=2)
+    _results.add(result)
+    return result
+
+
+@contextmanager
+def _ledger_for(
+    checkpoint: str | os.PathLike[str] | None, max_runs: int | None
+) -> Iterator[Ledger]:
+    with ExitStack() as stack:
+        ledger = Ledger(max_runs)
+        if checkpoint is not None:
+            stack.enter_context((folder := Folder(checkpoint)).locked())
+            ledger = Checkpoint(folder, max_runs)
+        ledger.counts_evaluations = True
+        yield ledger
+
+
+def _best_mode(
+    optimise: Callable[[BaseGuide | None, bool], Result],
+    guide: BaseGuide | None,
+    ledger: Ledger,
+    max_moves: int,
+) -> Result:
+    """Fit and check, and begin again from any far heavier mode that the check finds."""
+    is_new = guide is None or guide.prototype_trace is None
+    explore = guide is None or (is_new and not guide.has_given_start)
+    try:
+        result = optimise(guide, explore)
+    except OutputsChanged:  # The very first run was cut short, and the model did not notice.
+        if not is_new:
+            raise
+        if guide is not None:
+            guide.prototype_trace = None
+        ledger.start_over()
+        result = optimise(guide, explore)
     reason = result.reason
-    for moves_left in range(MAX_MOVES if explore and checkpoint is None else 0, -1, -1):
+    for moves_left in range(max_moves if explore else 0, -1, -1):
         heavier = None
         if result.converged:
             with suppress(KeyboardInterrupt):
@@ -99,13 +148,6 @@ def fit(
         result.guide.move_to(type(result.guide.gaussian()).from_root(heavier.loc, heavier.factor))
         result = optimise(result.guide, False)
         result.reason = f"{reason} It began again from a heavier mode than the first that it found."
-    if result.status not in (Status.CONVERGED, Status.STOPPED):
-        warnings.warn(result.message, ConvergenceWarning, stacklevel=2)
-    elif result.num_failures:
-        warnings.warn(result.message, RuntimeWarning, stacklevel=2)
-    if result.diagnosis is not None and result.diagnosis.adequate is False:
-        warnings.warn(result.diagnosis.verdict, PoorFitWarning, stacklevel=2)
-    _results.add(result)
     return result
 
 
@@ -128,25 +170,26 @@ def _optimise(
         sampling_seed = new_seed()
         # Second derivatives are of no use to a loss that takes none.
         for may_nest in (not isinstance(loss, ScoreELBO), False):
-            chosen, target, reason = prepare(program, guide, may_nest=may_nest)
-            route, history = Route(chosen, target, loss, optim, explore), History(chosen, ledger)
+            chosen, target, reason, is_smooth = prepare(program, guide, may_nest=may_nest)
+            route = Route(chosen, target, loss, optim, explore, is_smooth)
+            history = History(chosen, ledger)
             origin = chosen.gaussian()
             if isinstance(ledger, Checkpoint):
                 ledger.resume(route, history)
             try:
-                bar = tqdm(desc="fit", unit=" steps", disable=not progress, leave=False)
-                with bar, threads_for(target):
+                with tqdm(desc="fit", unit=" steps", disable=not progress, leave=False) as bar:
                     status, culprit = _follow(route, history, max_steps, callback, bar)
                 break
             except Unsound:
                 if guide is not None or target.layout.dim > MAX_DENSE_DIM:
                     raise
+        evidence = Evidence(target, origin, *route.leftovers(), route.rival())
         if status is not Status.INTERRUPTED:
-            with suppress(KeyboardInterrupt), threads_for(target):
+            with suppress(KeyboardInterrupt, OutOfRuns):
                 chosen.finish()
+                evidence.is_misfit = status is Status.CONVERGED and route.is_misfit()
     explanation = EXPLANATIONS[status].format(site=chosen.core.layout.site_of(culprit))
     message, reason = explanation + ledger.failures(), f"{reason} {route.reason}"
-    evidence = Evidence(target, origin, *route.leftovers())
     return Result(chosen, status, message, reason, history.steps, ledger, evidence, sampling_seed)
 
 

@@ -19,6 +19,10 @@ class SimulatorError(RuntimeError):
     """A simulator's runs all failed. The solver's own error is the cause."""
 
 
+class SimulatorStopped(SimulatorError):
+    """A solver or its executor can run nothing more, which says nothing about the inputs."""
+
+
 class CheckpointError(ValueError):
     """A checkpoint or saved result belongs to another fit, and was left untouched."""
 

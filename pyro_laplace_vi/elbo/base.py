@@ -12,6 +12,7 @@ from torch import Tensor
 from ..gaussian.estimate import Estimate
 from ..gaussian.families import Gaussian
 from ..guides.base import BaseGuide
+from ..target.handlers import refuse_enclosing_handlers
 from ..target.program import Model, Program
 from ..target.target import Target
 from .objective import Objective
@@ -65,13 +66,20 @@ class BatchedELBO(Trace_ELBO):
         """`last` is the target of a call with arguments of the same shapes, if there was one."""
         return Target(program, guide.layout, guide.centre(), last)
 
+    def check_model(self, target: Target, guide: BaseGuide) -> None:
+        """Refuse a model that this loss would get wrong. `fit` makes its own check."""
+
     def bind(self, program: Program, guide: BaseGuide, target: Target | None = None) -> Objective:
         """The objective for a call: the last one, if the call is the same."""
+        refuse_enclosing_handlers(type(self).__name__)
         guide.set_up(*program.args, **program.kwargs)
         guide.announce_params()
-        last, signature = self._objective, program.signature()
+        last, signature = self._objective, program.signature
         if last is None or last.guide is not guide.core or self._model != program.model or target:
-            self._target = target or self.make_target(program, guide, None)
+            self._objective = None
+            if target is None:
+                self.check_model(target := self.make_target(program, guide, None), guide)
+            self._target = target
             last = self._objective = Objective(
                 guide.core, guide.marginal(self._target, is_noisy=self.resample), self
             )
@@ -83,6 +91,8 @@ class BatchedELBO(Trace_ELBO):
             last.forget()
             self.restart()
         self._model, self._signature = program.model, signature
+        assert self._target is not None
+        self._target.plan.batcher.copies.clear()
         return last
 
     def loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> float:

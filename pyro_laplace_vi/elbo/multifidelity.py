@@ -119,8 +119,10 @@ class MultifidelityELBO(ScoreELBO):
         with torch.no_grad():
             guesses = surrogate.target.solved(x)
         # A failed run is replaced by the ROM's, whose last column carries the chance of failing.
-        rows = torch.where(rows[:, -1:].isfinite(), rows, guesses)
-        rows[:, -1] = guesses[:, -1]
+        # Where most runs fail nothing confirms the ROM, so there a failure stays one.
+        if (succeeded := rows[:, -1:].isfinite()).double().mean() >= 0.5:
+            rows = torch.where(succeeded, rows, guesses)
+            rows[:, -1] = guesses[:, -1]
         values, param_gradient = target.values_and_param_gradient(rows)
         cheap = target.log_joint(guesses)
         if learn:

@@ -29,6 +29,8 @@ class Objective:
         self.guide, self.target, self.loss = guide, target, loss
         self.latest: Estimate | None = None
         """The last estimate at a state that was kept."""
+        self.max_fraction = math.inf
+        """The most of a proposed step that may be taken. `fit` lowers it to average out noise."""
         self._kept: tuple[list[tuple[int, int]], Estimate] | None = None
         self._param_scale: Tensor | None = None
         self._steps = 0

@@ -12,7 +12,9 @@ from ..gaussian.draws import antithetic, quadrature
 from ..gaussian.estimate import Estimate
 from ..gaussian.families import Gaussian, identity_like, product
 from ..gaussian.svec import SQRT2
+from ..guides.base import BaseGuide
 from ..simulators.simulator import no_gradients
+from ..target.gradient_check import has_true_gradients_near, wrong_gradients
 from ..target.seeding import new_seed
 from ..target.target import Target, run_simulator
 from .base import BatchedELBO, fill_invalid, standard_error
@@ -34,6 +36,11 @@ class PathwiseELBO(BatchedELBO):
     def redraw(self, num_particles: int) -> None:
         super().redraw(num_particles)
         self._fixed = None
+
+    def check_model(self, target: Target, guide: BaseGuide) -> None:
+        _require_gradients(target)
+        if not has_true_gradients_near(target, guide.centre()):
+            raise wrong_gradients()
 
     def estimate(self, gaussian: Gaussian, target: Target, *, learn: bool = True) -> Estimate:
         _require_gradients(target)

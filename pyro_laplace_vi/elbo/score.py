@@ -77,7 +77,8 @@ class ScoreELBO(BatchedELBO):
 
     def make_target(self, program: Program, guide: Any, last: Target | None) -> Target:
         target = super().make_target(program, guide, last)
-        if target.plan.subsampled:  # A minibatch's noise would swamp the differences between draws.
+        # A minibatch's noise would swamp the differences between draws.
+        if set(target.plan.subsampled) - target.last_run["given_rows"].keys():
             target = super().make_target(program.on_all_rows(), guide, None)
         return target
 

@@ -28,7 +28,11 @@ class Chain:
     radius: float
     """The most KL that one round may move `q`."""
     level: float = -math.inf
-    """The median log joint of the last accepted batch."""
+    """The `level_of` the last accepted batch."""
+    success: float = 0.0
+    """The share of that batch's runs that succeeded."""
+    best_run: Tensor | None = None
+    """The highest point of that batch, followed by its simulator outputs."""
     elbo: float = -math.inf
     elbo_se: float = math.inf
     previous: Gaussian | None = None
@@ -42,9 +46,9 @@ class Chain:
     damages: list[float] = field(default_factory=list)
     """Each round's bound on the KL that the ROM's error causes: half its variance."""
 
-    def judge(self, z: Tensor, values: Tensor, predicted: Tensor | None) -> None:
+    def judge(self, z: Tensor, rows: Tensor, values: Tensor, predicted: Tensor | None) -> None:
         """Size the trust region by how well the ROM foresaw a batch, or undo a bad move."""
-        valid, level = values.isfinite(), float(values.median())
+        valid, level = values.isfinite(), level_of(values)
         # The log joint varies by sqrt(d / 2) over even the exact posterior.
         noticeable = spread = math.sqrt(self.q.dim / 2)
         error = math.inf
@@ -52,17 +56,21 @@ class Chain:
             spread = max(spread, float(values[valid].std()))
             if predicted is not None:
                 error = float((values - predicted)[valid].std().nan_to_num(math.inf))
-        self.damages.append(min(error, 1e150) ** 2 / 2)
-        if self.previous is not None and level < self.level - 3 * noticeable and error > noticeable:
+        success = float(valid.double().mean())
+        # Where most runs fail, the few others confirm nothing.
+        self.damages.append(min(error if success >= 0.5 else math.inf, 1e150) ** 2 / 2)
+        is_worse = level < self.level - 3 * noticeable or success <= self.success / 2
+        if self.previous is not None and is_worse and error > noticeable:
             self.radius = min(self.radius, divergence(self.q, self.previous)) / 4
             self.q, self.previous = self.previous, None
-            self.level -= noticeable  # That level may have been luck.
+            self.level -= noticeable  # That batch may have been luck.
+            self.success *= 0.75
             return
         if predicted is not None:
             share = error / spread
             self.radius *= 100 if share < 0.01 else 2 if share < 0.4 else 1 if share < 0.8 else 0.5
             self.radius = min(max(self.radius, 0.1), 1e12)
-        self.level = level
+        self.level, self.success, self.best_run = level, success, rows[values.argmax()]
         if len(ratios := (values - self.q.log_density(z))[valid]) > 1:
             self.elbo, self.elbo_se = float(ratios.mean()), standard_error(ratios)
 
@@ -70,6 +78,22 @@ class Chain:
         self.goal, self.promise, self.previous = goal, promise, self.q
         self.changes.append(divergence(goal, self.q))
         self.q, self.fraction = toward(self.q, goal, self.radius)
+
+    @property
+    def answer(self) -> Gaussian:
+        """The goal if it lies among the last runs, and else the place of those runs."""
+        if self.goal is None or self.previous is None:
+            return self.q
+        is_covered = self.previous.whiten(self.goal.loc).norm() < self.q.dim**0.5 + 3
+        return self.goal if is_covered else self.previous
+
+    @property
+    def log_mass(self) -> float:
+        """The ELBO: by the ROM once runs have confirmed it, and until then by the runs alone."""
+        return self.promise if self.has_converged else self.elbo
+
+    def is_hopeless(self, bar: float) -> bool:
+        return len(self.changes) > 2 and self.promise < bar
 
     @property
     def has_arrived(self) -> bool:
@@ -95,6 +119,12 @@ class Chain:
         return self is other or bool(near and self.promise < other.promise + 3)
 
 
+def level_of(values: Tensor) -> float:
+    """A batch's typical log joint, less what its failed runs cost."""
+    valid = values.isfinite()
+    return float(values[valid].median() + valid.double().mean().log()) if valid.any() else -math.inf
+
+
 def survivors(chains: list[Chain], room: int) -> list[Chain]:
     """The highest chain, then those whose ROMs promise most, less any that repeat another.
 
@@ -102,7 +132,7 @@ def survivors(chains: list[Chain], room: int) -> list[Chain]:
     """
     kept = [max(chains, key=lambda chain: chain.level)]
     for chain in sorted(chains, key=lambda chain: -chain.promise):
-        hopeless = len(chain.changes) > 2 and chain.promise < kept[0].elbo - 3 * chain.q.dim**0.5
+        hopeless = chain.is_hopeless(kept[0].elbo - 3 * chain.q.dim**0.5)
         if not hopeless and not any(chain.repeats(other) for other in kept):
             kept.append(chain)
     return kept[:room]

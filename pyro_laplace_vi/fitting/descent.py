@@ -42,6 +42,7 @@ def descend(
         svi.step(*program.args, **program.kwargs)
         info, particles = _last_step(objective, loss, optim), judge.num_particles
         status, culprit = rule.check(info), rule.culprit
+        objective.max_fraction = math.inf if rule.batches == 1 else 1 / rule.batches
         suspect = status in (Status.STALLED, Status.NOISY) or step % RUNAWAY_INTERVAL == 0
         if suspect and status is not Status.CONVERGED and not target.layout.calls:
             leading = runaway(objective.target, origin, guide.gaussian())

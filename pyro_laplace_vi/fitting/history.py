@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..guides.base import BaseGuide
 from .descent import Report
+from .status import Status
 
 # The history keeps Cholesky factors while they total no more numbers than this: 256 MB.
 MAX_HISTORY_NUMBERS = 2**25
@@ -41,6 +42,7 @@ class History:
         self.guide, self.ledger = guide, ledger
         self.steps: list[Step] = []
         self.values = self._snapshot()
+        self.has_converged = False
 
     def record(self, report: Report) -> Step:
         q = self.guide.gaussian()
@@ -49,6 +51,7 @@ class History:
         scale_tril = q.scale_tril if room and worthwhile else None
         step = Step(len(self.steps) + 1, *report[:5], self.ledger.num_runs, q.loc, q.sd, scale_tril)
         self.steps, self.values = [*self.steps, step], self._snapshot()
+        self.has_converged = report.status is Status.CONVERGED
         self.ledger.save(self)
         return step
 

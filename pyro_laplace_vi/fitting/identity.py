@@ -7,9 +7,14 @@ from torch import Tensor
 
 from ..guides.base import BaseGuide
 from ..target.seeding import seeded
+from ..target.supports import Image, elementwise
 from ..target.target import Target
 
 PROBES = 4
+# Readings may differ by this share, and by this many nats. Processors round differently, which
+# shows only in float32. A thousandth of a nat is what a shift of 0.05 sds makes at a mode.
+ROUNDING = {"rtol": 1e-11, "atol": 1e-9}
+FLOAT32_ROUNDING = {"rtol": 1e-6, "atol": 1e-3}
 
 
 def describe(target: Target, guide: BaseGuide) -> dict[str, Any]:
@@ -24,7 +29,21 @@ def describe(target: Target, guide: BaseGuide) -> dict[str, Any]:
         "points": x,
         "examples": examples,
         "readings": _readings(target, x, examples),
+        "declared_supports": target.program.declared_supports,
     }
+
+
+def uses_declared_supports(description: dict[str, Any]) -> bool:
+    """Format 1 does not say, and always did."""
+    return description.get("declared_supports", True)
+
+
+def has_other_coordinates(description: dict[str, Any], target: Target) -> bool:
+    """Whether a site of the same model was then mapped to unconstrained space in another way."""
+    supports = (elementwise(site.support) for site in target.layout.sites.values())
+    same_sites = description["shapes"] == _shapes(target)
+    is_mapped = any(isinstance(support, Image) for support in supports)
+    return same_sites and is_mapped and uses_declared_supports(description)
 
 
 def matches(description: dict[str, Any], target: Target, guide: BaseGuide) -> str | None:
@@ -40,7 +59,13 @@ def matches(description: dict[str, Any], target: Target, guide: BaseGuide) -> st
         readings = _readings(target, description["points"].to(device), examples).cpu()
     finally:
         _assign(target, now)
-    if not torch.allclose(readings, description["readings"], rtol=1e-11, atol=0, equal_nan=True):
+    # The readings end with the log joint. Simulators' inputs have units, so nats do not apply.
+    rounding = FLOAT32_ROUNDING if target.plan.batcher.copies.has_widened else ROUNDING
+    sizes = torch.ones_like(readings)
+    sizes[:, :-1] = 1e-3 * readings[:, :-1].abs().nan_to_num().amax(0)
+    allowed = rounding["rtol"] * readings.abs().nan_to_num() + rounding["atol"] * sizes
+    old = description["readings"]
+    if not (((readings - old).abs() <= allowed) | readings.isclose(old, 0, 0, True)).all():
         return "the data, priors or likelihood differ"
     return None
 

@@ -1,7 +1,6 @@
 """From a user's call to a guide that is set up and a target on all the data."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,20 +16,21 @@ from ..guides.base import BaseGuide
 from ..guides.gaussian import MAX_DENSE_DIM, AutoFullCovariance, AutoMeanField
 from ..guides.nested import AutoNestedLaplace
 from ..guides.training import is_twice_differentiable
-from ..nesting.structure import find_blocks
+from ..nesting.structure import Blocks, are_independent, find_blocks
+from ..simulators.ledger import OutOfRuns, current_ledger
+from ..target.data import is_categorical
+from ..target.gradient_check import START_SD, has_true_gradients_near
 from ..target.inspection import inspect
 from ..target.layout import Layout
 from ..target.program import Program
 from ..target.target import Target
 
 # What a model raises when it is given NumPy or pandas data where it needs tensors.
-_TYPE_ERRORS = (TypeError, ValueError, AttributeError, RuntimeError, KeyError)
+_TYPE_ERRORS = (TypeError, ValueError, AttributeError, RuntimeError, LookupError)
 # Fewer groups than this are not worth nesting.
 MIN_GROUPS = 3
 # Independent coordinates get a diagonal covariance from this many on.
 MIN_DIAGONAL_DIM = 100
-# Below this many numbers in a Hessian's worth of gradients, threads save next to nothing.
-MIN_THREADED_WORK = 2**21
 
 
 class Prepared(NamedTuple):
@@ -38,6 +38,8 @@ class Prepared(NamedTuple):
     target: Target
     reason: str
     """Why this guide."""
+    is_smooth: bool
+    """Whether the model's gradients may be trusted for the search for a start."""
 
 
 def prepare(program: Program, guide: BaseGuide | None, *, may_nest: bool) -> Prepared:
@@ -45,10 +47,13 @@ def prepare(program: Program, guide: BaseGuide | None, *, may_nest: bool) -> Pre
     with store.without_earlier_fits():
         if guide is not None and guide.prototype_trace is not None:
             guide.requires_grad_().leaves()  # It may have been frozen for NUTS.
-        program, start, target = _examine_or_convert(program, guide)
-    reason = "as given"
+        try:
+            program, start, target = _examine_or_convert(program, guide)
+        except OutOfRuns:
+            raise SimulatorError("max_runs is too small even to set the model up.") from None
+    reason, is_smooth = "as given", _is_smooth(target, start)
     if guide is None:
-        guide, reason = _choose(target, start, program, may_nest)
+        guide, reason = _choose(target, start, program, may_nest and is_smooth)
     if guide.prototype_trace is None:
         # A fit must not depend on what an earlier guide of the same name left in the store.
         params = pyro.get_param_store()
@@ -60,20 +65,25 @@ def prepare(program: Program, guide: BaseGuide | None, *, may_nest: bool) -> Pre
             guide.model_params[name] = entry
     guide.leaves()
     guide.train_on(target)
-    return Prepared(guide, target, f"{type(guide).__name__}, {reason}.")
+    reason = f"{type(guide).__name__}, {reason}."
+    for plate, rows in target.last_run["given_rows"].items():
+        reason += f" Plate {plate!r} has only its {len(rows):,} given rows, scaled up as in Pyro."
+    return Prepared(guide, target, reason, is_smooth)
 
 
-@contextmanager
-def threads_for(target: Target) -> Iterator[None]:
-    """Keep a small model to one thread: on a busy machine, more are far slower."""
-    threads, layout = torch.get_num_threads(), target.layout
-    small = target.plan.work * layout.dim < MIN_THREADED_WORK
-    # A user's solver may want the threads itself.
-    torch.set_num_threads(1 if small and not layout.calls else threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+def _is_smooth(target: Target, start: Tensor) -> bool:
+    """Test the gradients at once, as a search by wrong ones would waste thousands of runs.
+
+    A model that passes, and runs under vmap, is taken to be cheap and is not held to the budget.
+    """
+    ledger, plan = current_ledger(), target.plan
+    if not plan.accepts_gradients or not ledger.counts_evaluations:
+        return plan.accepts_gradients
+    with suppress(OutOfRuns, RuntimeError):
+        if has_true_gradients_near(target, start):
+            ledger.limits_evaluations = not plan.batcher.vectorised
+            return True
+    return False
 
 
 def _examine_or_convert(
@@ -92,14 +102,21 @@ def _examine_or_convert(
         return _examine(converted, guide)
     except (ModelError, CheckpointError, SimulatorError):
         raise
-    except (*_TYPE_ERRORS, IndexError):
-        frames = [label for label, value in program.named_inputs() if hasattr(value, "columns")]
-        if not frames:
-            raise
-        raise ModelError(
-            f"The model raised {failure!r}. If it mixes tensors with columns of the DataFrame in "
-            f"{frames[0]}, pass each column as an argument of its own, which fit can convert."
-        ) from failure
+    except _TYPE_ERRORS:
+        for label, value in program.named_inputs():
+            if hasattr(value, "columns"):
+                raise ModelError(
+                    f"The model raised {failure!r}. If it mixes tensors with columns of the "
+                    f"DataFrame in {label}, pass each column as an argument of its own, which fit "
+                    "can convert."
+                ) from failure
+            if is_categorical(value):
+                raise ModelError(
+                    f"The model raised {failure!r}. Its {label} is a categorical column, whose "
+                    "categories are taken at their values if they are numbers. To index with it, "
+                    "pass its .cat.codes."
+                ) from failure
+        raise
 
 
 def _examine(program: Program, guide: BaseGuide | None) -> tuple[Program, Tensor, Target]:
@@ -121,13 +138,14 @@ def _on_all_rows(program: Program, layout: Layout, start: Tensor) -> Target:
     target = Target(program, layout, start)
     if target.plan.subsampled:
         try:
-            target = Target(program.on_all_rows(), layout, start)
+            whole = Target(program.on_all_rows(even_given=True), layout, start)
         except (RuntimeError, ValueError, IndexError) as error:
             raise ModelError(
-                f"fit uses all rows of the subsampled plate {target.plan.subsampled[0]!r}, and the "
-                "model fails on them. Pass it all the data and index that with the indices that "
-                "the plate yields, or train on minibatches in a pyro.infer.SVI loop."
+                f"The model fails on all rows of the subsampled plate {target.plan.subsampled[0]!r}"
+                ", so it holds only a minibatch. Pass it all the data and index that with the "
+                "indices that the plate yields, or train on minibatches in a pyro.infer.SVI loop."
             ) from error
+        target = (target.last_run["given_rows"] and _on_given_rows(target)) or whole
     if target.plan.is_random:
         raise ModelError(
             "The model draws random numbers outside its sample sites, as dropout, a hand-made "
@@ -137,20 +155,37 @@ def _on_all_rows(program: Program, layout: Layout, start: Tensor) -> Target:
     return target
 
 
+def _on_given_rows(first: Target) -> Target | None:
+    """The target on the rows that the model passes as `subsample`, unless each run has new ones."""
+    target = Target(first.program.on_all_rows(), first.layout, first.example)
+    if not target.has_same_rows(first):
+        return None
+    for site in target.layout.sites.values():
+        for plate in {frame.name for frame in site.frames} & set(target.plan.subsampled):
+            raise ModelError(
+                f"Site {site.name!r} is in plate {plate!r}, whose subsample= leaves some of its "
+                "entries with no density. To fit those rows alone, make the plate as long as they "
+                "are, and index the data with them."
+            )
+    target.plan = replace(target.plan, subsampled=())  # They are all the data that there are.
+    return target
+
+
 def _choose(
     target: Target, start: Tensor, program: Program, may_nest: bool
 ) -> tuple[BaseGuide, str]:
-    layout, blocks = target.layout, None
-    if may_nest and not layout.calls and target.plan.accepts_gradients:
-        with suppress(RuntimeError):
-            blocks = find_blocks(target, start)
-    if blocks is not None and len(blocks.index) >= MIN_GROUPS:
-        (groups, size), globals_ = blocks.index.shape, len(blocks.globals)
-        if not globals_ and size == 1 and groups >= MIN_DIAGONAL_DIM:
+    layout = target.layout
+    with suppress(RuntimeError, OutOfRuns):
+        blocks = find_blocks(target, start) if may_nest and not layout.calls else None
+        if blocks is None or len(blocks.index) < MIN_GROUPS:
+            return AutoFullCovariance(program.model), "the default"
+        singles = Blocks(torch.arange(layout.dim, device=start.device)[:, None], layout.dim)
+        if layout.dim >= MIN_DIAGONAL_DIM and are_independent(target, start, singles):
             return AutoMeanField(program.model), "as the latents are independent of each other"
-        worthwhile = 0 < globals_ <= min(groups * size, MAX_DENSE_DIM)
-        if worthwhile and is_twice_differentiable(
-            target, DiagonalGaussian(start, torch.full_like(start, 0.01))
+        (groups, size), globals_ = blocks.index.shape, len(blocks.globals)
+        near = DiagonalGaussian(start, torch.full_like(start, START_SD))
+        if 0 < globals_ <= min(groups * size, MAX_DENSE_DIM) and is_twice_differentiable(
+            target, near
         ):
             guide = AutoNestedLaplace(program.model)
             guide.found = target, blocks

@@ -16,14 +16,16 @@ from ..guides.base import BaseGuide
 from ..guides.nested import AutoNestedLaplace
 from ..optim.optimizers import NaturalGradient, NaturalNewton, NaturalQuasiNewton
 from ..roms.surrogate import Surrogate
+from ..simulators.ledger import current_ledger
 from ..simulators.simulator import no_gradients
-from ..target.gradient_check import has_true_gradients
+from ..target.gradient_check import has_true_gradients, wrong_gradients
+from ..target.misfit import is_misfit
 from ..target.target import Target
 from .descent import Report, descend
 from .search import Search
 from .start import find_start, prior_gaussian
 from .status import Status
-from .stopping import FixedDraws, FreshDraws, StoppingRule
+from .stopping import AveragedDraws, FixedDraws, FreshDraws, StoppingRule
 
 # The draws that test the answer also refine it, so a cheap model gets this many numbers' worth.
 TEST_WORK = 2**20
@@ -55,8 +57,12 @@ class Route:
     optim: Any
     explore: bool
     """Whether the start may be sought away from the guide's own."""
+    is_smooth: bool
+    """Whether the model's gradients looked true at its start."""
     inherits_runs: bool = False
-    """Whether ROMs should learn from all runs that the simulators remember."""
+    """Whether ROMs should learn from all the runs of a checkpoint."""
+    resumes: bool = False
+    """Whether the guide holds a checkpoint's last state."""
     reason: str = ""
     search: Search | None = None
 
@@ -66,24 +72,31 @@ class Route:
             return self._with_simulators(origin)
         if isinstance(self.guide, AutoNestedLaplace):
             return self._nested(self.guide, origin)
-        if isinstance(self.loss, ScoreELBO):
-            self.reason = "Score-function VI, as asked."
-        elif (start := self._start_by_gradients(origin)) is not None:
-            self.reason = "Pathwise VI, as the model has gradients."
-            self.guide.move_to(start)
-            return self._descend(self._pathwise_loss(start), origin)
-        elif self.loss is not None or isinstance(self.optim, NaturalQuasiNewton):
-            raise ModelError(
-                "The model's gradients are missing or wrong, as after .detach(), .item() or "
-                ".numpy() or at a jump, so this loss would ignore part of it. Leave loss= and "
-                "optim= out, or pass loss=ScoreELBO()."
-            )
-        else:
+        ledger, start = current_ledger(), None
+        self.reason = "Score-function VI, as asked."
+        if not isinstance(self.loss, ScoreELBO):
             self.reason = "Score-function VI, as the model's gradients are missing or wrong."
-        self.target.is_metered = True
-        self.guide.move_to(find_start(self.target, origin, explore=self.explore, gradients=False))
-        self.loss = self.loss or ScoreELBO(max(32, 4 * origin.dim))
-        return self._descend(self.loss, origin)
+            needs_gradients = self.loss is not None or isinstance(self.optim, NaturalQuasiNewton)
+            if not (self.is_smooth or needs_gradients):
+                start = find_start(self.target, origin, explore=self.explore, gradients=False)
+            if (smooth_start := self._start_by_gradients(origin, start)) is not None:
+                self.reason = "Pathwise VI, as the model has gradients."
+                ledger.let_evaluations_off()
+                self.guide.move_to(smooth_start)
+                return self._descend(self._pathwise_loss(smooth_start), origin)
+            if needs_gradients:
+                raise wrong_gradients()
+        ledger.limits_evaluations = True
+        start = start or find_start(self.target, origin, explore=self.explore, gradients=False)
+        self.guide.move_to(start)
+        return self._descend_by_values(max(32, 4 * origin.dim), origin)
+
+    def _descend_by_values(self, num_particles: int, origin: Gaussian) -> Iterator[Report]:
+        """Each draw is paid for, so a loss of the user's keeps the batch that it was given."""
+        is_ours, self.loss = self.loss is None, self.loss or ScoreELBO(num_particles)
+        rule = AveragedDraws(self.loss, self.guide.gaussian(), may_grow=is_ours)
+        optim = self.optim or NaturalNewton()
+        return descend(self.guide, self.target, self.loss, optim, rule, origin)
 
     def leftovers(self) -> tuple[Surrogate | None, tuple[Tensor, Tensor] | None]:
         """ROMs that can stand in for the simulators, or else the last batch of a score loss."""
@@ -92,8 +105,29 @@ class Route:
         loss = self.search.fallback if self.search is not None else self.loss
         return None, loss.last_batch if isinstance(loss, ScoreELBO) else None
 
+    def rival(self) -> tuple[float, str] | None:
+        """The log mass of a simulator's heaviest other mode, and the site where it differs most."""
+        if self.search is None or (chain := self.search.rival) is None:
+            return None
+        q = self.guide.gaussian()
+        return chain.log_mass, self.target.layout.site_of(
+            int(((chain.q.loc - q.loc) / q.sd).abs().argmax())
+        )
+
+    def is_misfit(self) -> bool:
+        """Whether the last runs of a converged fit are far from the data."""
+        _, last_batch = self.leftovers()
+        if self.search is not None and self.search.best is not None:
+            row = self.search.best.best_run
+        elif self.target.layout.calls and last_batch is not None:
+            row = self.target.solved(last_batch[0])[last_batch[1].argmax()]  # These are paid for.
+        else:
+            return False
+        return row is not None and is_misfit(self.target, row)
+
     def _nested(self, guide: AutoNestedLaplace, origin: Gaussian) -> Iterator[Report]:
         self.reason = "Pathwise VI on the globals, with the locals integrated out."
+        current_ledger().let_evaluations_off()
         guide.move_to(origin)
         guide.move_to(
             start := find_start(guide.marginal(self.target), origin, explore=self.explore)
@@ -138,22 +172,24 @@ class Route:
     def _with_simulators(self, origin: Gaussian) -> Iterator[Report]:
         if self.loss is None and self.optim is None:
             self.reason = "Multifidelity VI, as the model calls a Simulator."
-            search = self.search = Search(self.guide, self.target, self.explore)
+            search = self.search = Search(self.guide, self.target, self.explore, self.resumes)
             if self.inherits_runs:
-                search.surrogate.inherit()
+                search.inherit()
             return search.steps()
         if not isinstance(self.loss, ScoreELBO | None):
             raise no_gradients(self.target.simulators[0].name)
         self.reason = "Score-function VI with the given parts, as the model calls a Simulator."
-        if self.explore:
+        if self.explore and not self.resumes:
             self.guide.move_to(prior_gaussian(self.target, origin)[0].scaled(0.1))
-        self.loss = self.loss or ScoreELBO()
-        return self._descend(self.loss, origin)
+        return self._descend_by_values(16, origin)
 
-    def _start_by_gradients(self, origin: Gaussian) -> Gaussian | None:
+    def _start_by_gradients(self, origin: Gaussian, found: Gaussian | None) -> Gaussian | None:
+        """None if the gradients are wrong near the posterior. `found` is a start from values."""
         if not self.target.plan.accepts_gradients:
             return None
         try:
+            if found is not None and not has_true_gradients(self.target, found):
+                return None
             start = find_start(self.target, origin, explore=self.explore)
             return start if has_true_gradients(self.target, start) else None
         except ModelError:

@@ -6,8 +6,9 @@ ROM's error on those draws, measured before it has seen them, sizes the region a
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -24,13 +25,15 @@ from ..optim.optimizers import NaturalNewton, NaturalQuasiNewton
 from ..roms.surrogate import Runs, Surrogate
 from ..simulators.ledger import OutOfRuns, current_ledger
 from ..target.gradient_check import has_true_gradients
+from ..target.misfit import is_misfit
 from ..target.seeding import new_seed, seeded
 from ..target.target import Target
-from .chain import Chain, survivors
+from .chain import Chain, level_of, survivors
 from .descent import Report, descend
 from .start import find_start, prior_gaussian
 from .status import Status
-from .stopping import SETTLED, FreshDraws
+from .stopping import SETTLED, AveragedDraws
+from .survey import SPACING, Survey, is_same_mode
 
 # Batches are multiples of this, so that 2, 4 or 8 workers all stay busy.
 WORKERS = 8
@@ -46,6 +49,11 @@ NO_INFLUENCE = 0.05
 # A run whose log joint is this many times further from the best than is usual counts as failed.
 HOPELESS = 1e6
 DIFFERENCE_STEP = 1e-3
+# Unless a ROM of the whole prior is accurate, it gets this many draws of the prior.
+PRIOR_RUNS = 32
+MAX_SURVEY_LAPS = 10
+# A mode this far below the best holds 5% as much mass.
+RIVAL_NATS = 3.0
 
 
 class Screen(NamedTuple):
@@ -58,8 +66,12 @@ class Screen(NamedTuple):
 
 
 class Search:
-    def __init__(self, guide: BaseGuide, target: Target, explore: bool) -> None:
-        self.guide, self.target, self.explore = guide, target, explore
+    """:param explore: Whether the answer may lie away from the guide's own start.
+    :param resumes: Whether that start is where an earlier search had got to.
+    """
+
+    def __init__(self, guide: BaseGuide, target: Target, explore: bool, resumes: bool) -> None:
+        self.guide, self.target, self.explore, self.resumes = guide, target, explore, resumes
         self.surrogate = Surrogate(target)
         self.origin = guide.gaussian()
         self.free = _free_coordinates(target, self.origin)
@@ -69,6 +81,15 @@ class Search:
         self.seed = new_seed()
         self.fallback: MultifidelityELBO | None = None
         self.has_autograd = self.is_informed = True
+        self.has_old_runs, self.prior_runs = False, 0
+        self.best: Chain | None = None
+        self.rival: Chain | None = None
+        """The chain of the heaviest other mode that real runs have confirmed."""
+
+    def inherit(self) -> None:
+        """Learn from the runs of an earlier search too."""
+        self.surrogate.inherit()
+        self.has_old_runs = True
 
     def steps(self) -> Iterator[Report]:
         chains = self._first_chains()
@@ -84,15 +105,63 @@ class Search:
             self._move(chain)
         # Substeps are blind to a jump in the model around the simulators.
         trusted = has_true_gradients(self._cheap(chain, rehearsed=True), chain.q)
-        while trusted and not chain.is_stuck:
-            success = Status.CONVERGED if self.is_informed else Status.UNINFORMED
-            yield self._report(chain, success if chain.has_converged else None)
+        while trusted and not (chain.has_converged or chain.is_stuck):
+            yield self._report(chain)
             self._round([chain])
-        yield from self._correct(chain)
+        if trusted and self.is_informed and chain.best_run is not None:
+            chain = yield from self._heaviest_mode(chain)
+        if not (trusted and chain.has_converged):
+            yield from self._correct(chain)
+        self.best = chain
+        yield self._report(chain, Status.CONVERGED if self.is_informed else Status.UNINFORMED)
+
+    def _heaviest_mode(self, best: Chain) -> Generator[Report, None, Chain]:
+        """Look for other modes, and follow those that may hold mass until runs confirm them."""
+        survey, chains = Survey(self.surrogate, self.prior, self.has_autograd), [best]
+        for lap in range(MAX_SURVEY_LAPS):
+            assert best.best_run is not None
+            # Data that the best mode cannot explain are a reason to look for longer.
+            effort = 2 if is_misfit(self.target, best.best_run) else 1
+            survey.retrain()
+            peaks = survey.peaks([chain.q for chain in chains])[: self.batch]
+            needed = 2 * self.dim + 2 if survey.is_accurate else effort * PRIOR_RUNS
+            is_covered = self.prior_runs >= needed
+            if (is_covered and not peaks) or lap >= effort * MAX_SURVEY_LAPS // 2:
+                break
+            yield self._report(best)
+            spare = self.batch - len(peaks)
+            x = self.prior.scaled(1.25).colour(standard_normal(self.batch, best.q.loc))[:spare]
+            values = self._run(torch.cat([*(peak.q.loc[None] for peak in peaks), x]))[0]
+            self.prior_runs += spare
+            for peak, value in zip(peaks, values.tolist()):
+                bar = best.log_mass - RIVAL_NATS - best.q.dim**0.5
+                is_new = not any(is_same_mode(peak.q, chain.q) for chain in chains)
+                if is_new and survey.judge(peak, value, bar):
+                    survey.drop(peak)
+                    start = type(best.q).from_root(peak.q.loc, peak.q.factor)
+                    chain = Chain(start, self.surrogate, self.dim)
+                    if (yield from self._follow(chain, chains, best, bar)):
+                        chains.append(chain)
+                        best = chain if self.explore and chain.log_mass > best.log_mass else best
+        others = [chain for chain in chains if chain is not best]
+        self.rival = max(others, key=lambda chain: chain.log_mass, default=None)
+        self.surrogate.train(best.q)
+        return best
+
+    def _follow(
+        self, chain: Chain, known: list[Chain], best: Chain, bar: float
+    ) -> Generator[Report, None, bool]:
+        """Run a chain to its end, and say whether that is a new mode whose mass reaches `bar`."""
+        while not (chain.has_converged or chain.is_stuck):
+            yield self._report(best)
+            self._round([chain])
+            if chain.is_hopeless(bar) or any(is_same_mode(chain.q, other.q) for other in known):
+                return False
+        return chain.best_run is not None
 
     def _first_chains(self) -> list[Chain]:
         """Screen the prior. If one ROM can describe all of it, one chain is enough."""
-        wide = self._prior() if self.explore else self.origin
+        wide = self.prior if self.explore else self.origin
         count = _whole_batches(2 * self.dim + 2)
         screens = [self._screen(wide, count)]
         self.has_autograd = self._autograd_works(wide)
@@ -106,11 +175,17 @@ class Search:
             screens.append(self._screen(wide, count))
         if self.explore and self.surrogate.error > RUGGED_ERROR:
             return self._first_lap(wide, screens)
-        chain = Chain(screens[0].q, self.surrogate, self.dim, float(screens[0].values.median()))
+        q, _, values, *_ = screens[0]
+        success = float(values.isfinite().double().mean())
+        chain = Chain(q, self.surrogate, self.dim, level_of(values), success)
+        if self.resumes and self.explore:
+            chain = Chain(self.origin, self.surrogate, self.dim)
         self._move(chain)
         return [chain]
 
-    def _prior(self) -> Gaussian:
+    @cached_property
+    def prior(self) -> Gaussian:
+        """A Gaussian like the prior."""
         prior, proper = prior_gaussian(self.target, self.origin)
         if not proper or not self.target.plan.accepts_gradients:
             return prior
@@ -123,7 +198,9 @@ class Search:
             x = q.colour(standard_normal(count, q.loc))
             values, runs, rows = self._run(x)
             if (valid := values.isfinite()).sum() >= len(values) / 4:
-                self.surrogate.train(q)
+                self.prior_runs += len(values) * self.explore
+                # The runs of an earlier search lie in clusters, where any ROM looks accurate.
+                self.surrogate.train(q, SPACING if self.has_old_runs and self.explore else 0.0)
                 swapped = torch.cat([x[: len(rows)], rows.roll(1, 0)[:, q.dim :]], -1)
                 influence = (values - self.target.log_joint(swapped)).abs().nan_to_num(0.0, 1e9)
                 return Screen(q, x[: len(rows)], values, runs, float(influence[valid].max()))
@@ -152,8 +229,7 @@ class Search:
             for i, (point, value) in enumerate(zip(points, values))
             if value.isfinite()
         ]
-        room = current_ledger().remaining * 0.55 / (self.dim * len(self.target.layout.calls))
-        starts = sorted(starts, key=lambda start: -start[0])[: max(int(min(FIELD[0], room)), 1)]
+        starts = sorted(starts, key=lambda start: -start[0])[: FIELD[0]]
         chains = []
         for _, point, runs in starts:
             # Each learns from its own runs: a ROM of all would pull every chain to their average.
@@ -188,11 +264,11 @@ class Search:
     def _round(self, chains: list[Chain], z: Tensor | None = None) -> None:
         z = standard_normal(self.batch, self.origin.loc) if z is None else z
         x = torch.cat([chain.q.colour(z) for chain in chains])
-        values, runs, _ = self._run(x)
+        values, runs, rows = self._run(x)
         for chain, start in zip(chains, range(0, len(values), len(z))):
             own = slice(start, min(start + len(z), len(values)))
             predicted = chain.surrogate.target.log_joint(x[own]) if chain.changes else None
-            chain.judge(z[: len(values[own])], values[own], predicted)
+            chain.judge(z[: len(values[own])], rows[own], values[own], predicted)
             if chain.surrogate is not self.surrogate:
                 chain.surrogate.add(_rows(runs, own))
             self._move(chain)
@@ -224,7 +300,7 @@ class Search:
         return self.guide.gaussian(), (objective.latest or estimate).elbo
 
     def _report(self, chain: Chain, status: Status | None = None) -> Report:
-        self.guide.move_to(chain.goal or chain.q)
+        self.guide.move_to(chain.answer)
         remaining = math.sqrt(2 * chain.changes[-1]) if chain.changes else math.inf
         return Report(chain.elbo, chain.elbo_se, chain.fraction, remaining, self.batch, status)
 
@@ -233,7 +309,7 @@ class Search:
         loss = self.fallback = MultifidelityELBO(4 * self.batch, 16 * self.batch)
         loss.surrogate = self.surrogate
         self.guide.move_to(chain.q)
-        rule = FreshDraws(loss, chain.q)
+        rule = AveragedDraws(loss, chain.q, may_grow=True)
         return descend(self.guide, self.target, loss, NaturalNewton(), rule, self.origin)
 
 

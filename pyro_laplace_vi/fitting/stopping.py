@@ -2,7 +2,7 @@
 
 The test has no units: draws that the optimiser has not seen must ask for a step that changes no
 mean by more than `TOLERANCE` sds, and no sd by more than that share. When noise alone prevents
-that, the loss gets more draws.
+that, the loss gets more draws, or more of its batches are averaged.
 """
 
 import math
@@ -25,6 +25,8 @@ SETTLED = 0.01
 NEARLY_GAUSSIAN = 0.2
 MAX_KINK = 0.25
 MAX_STIFFNESS = 8.0
+# Past this many steps in a test, the batch grows if it may, so that `max_steps` is not reached.
+MAX_BATCHES = 8
 MANY_PARTICLES = 2**10
 MAX_PARTICLES = 2**17
 MAX_DRAWN_NUMBERS = 2**25
@@ -59,6 +61,8 @@ class StoppingRule(ABC):
         """The size of the step that the last estimate asked for."""
         self.culprit = 0
         """The coordinate to blame if the fit fails."""
+        self.batches = 1
+        """How many steps' draws make one test. Each takes at most that share of a full step."""
 
     def check(self, info: StepInfo) -> Status | None:
         """The status that the fit ends with after this step, or None to go on."""
@@ -76,7 +80,8 @@ class StoppingRule(ABC):
     @property
     def tolerance(self) -> float:
         """A posterior that needs many draws is far from Gaussian, so precision is worth less."""
-        return self.slack * TOLERANCE * max(1.0, self.loss.num_particles / MANY_PARTICLES) ** 0.25
+        draws = self.batches * self.loss.num_particles
+        return self.slack * TOLERANCE * max(1.0, draws / MANY_PARTICLES) ** 0.25
 
     def _grow(self, factor: float) -> Status | None:
         if self.loss.num_particles >= self.max_particles:
@@ -158,3 +163,46 @@ class FreshDraws(StoppingRule):
             return None
         self.disagreements = 0
         return self._grow(2)
+
+
+class AveragedDraws(FreshDraws):
+    """The same for draws that are paid for: steps get shorter, and are tested on their mean.
+
+    Short steps average their noise as a larger batch would, and every draw also moves the guide.
+    """
+
+    def __init__(self, loss: BatchedELBO, start: Gaussian, *, may_grow: bool) -> None:
+        super().__init__(loss, start)
+        self.may_grow = may_grow
+        self.steps: list[Tensor] = []
+        self.first = start
+        self.last_mean: Tensor | None = None
+
+    def _step(self, info: StepInfo) -> Tensor:
+        self.steps.append(super()._step(info))
+        return torch.stack(self.steps).mean(0)
+
+    def _check(self, info: StepInfo) -> Status | None:
+        if len(self.steps) < self.batches:
+            return None
+        first, last, mean = self.first, info.estimate.gaussian, torch.stack(self.steps).mean(0)
+        previous, self.first, self.last_mean, self.steps = self.last_mean, last, mean, []
+        if self.batches == 1:
+            return super()._check(info)
+        # An optimiser that ignores the shorter steps may wander, though its steps cancel.
+        moved = ((last.loc - first.loc) / last.sd).abs().maximum((last.sd / first.sd).log().abs())
+        self.passes = (
+            self.passes + 1 if max(self.remaining, float(moved.max())) < self.tolerance else 0
+        )
+        if self.passes >= 2:
+            return Status.CONVERGED
+        is_noise = previous is not None and torch.cosine_similarity(previous, mean, 0) < 0.5
+        return self._grow(2) if is_noise and not self.passes else None
+
+    def _grow(self, factor: float) -> Status | None:
+        if self.batches * self.loss.num_particles >= self.max_particles:
+            return Status.NOISY
+        if self.may_grow and self.batches >= MAX_BATCHES:
+            return super()._grow(factor)
+        self.batches *= 2
+        return None

@@ -19,13 +19,14 @@ from torch.distributions import constraints
 from ..gaussian.draws import standard_normal
 from ..gaussian.estimate import Estimate
 from ..gaussian.families import Gaussian
+from ..simulators.ledger import Ledger
 from ..target.inspection import inspect
 from ..target.layout import Layout, Site
 from ..target.program import Model, Program
 from ..target.prototype import InitFn
 from ..target.replay import Message
 from ..target.seeding import seeded
-from ..target.supports import bijection
+from ..target.supports import Image, bijection, elementwise
 from ..target.target import Target
 from ..target.values import constrain, site_values
 from . import store
@@ -134,7 +135,8 @@ class BaseGuide(AutoContinuous):
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         program = Program(self.model, args, kwargs)
-        self.build(program, *inspect(program, self.init_loc_fn, self._loaded_dim()))
+        with Ledger().open():  # A simulator checks its old runs against the solver as it is now.
+            self.build(program, *inspect(program, self.init_loc_fn, self._loaded_dim()))
 
     @pyro_method
     def build(self, program: Program, layout: Layout, start: Tensor) -> None:
@@ -144,7 +146,7 @@ class BaseGuide(AutoContinuous):
         self._prototype_frames = {frame.name: frame for frame in frames}
         if self.layout.moving:
             subsampled = any(frame.size != frame.full_size for frame in frames)
-            self._program = program.on_all_rows() if subsampled else program
+            self._program = program.on_all_rows(even_given=True) if subsampled else program
         self._create_params(start, program)
         self.plates = {frame.name: frame for frame in frames}  # `NeuTraReparam` reads their dims.
         self.prototype_trace = poutine.Trace()
@@ -325,10 +327,8 @@ class BaseGuide(AutoContinuous):
 
     def _monotone_sign(self, site: Site) -> int:
         """1 or -1 if each entry is a rising or falling function of one Gaussian, and else 0."""
-        support = site.support
-        while isinstance(support, constraints.independent):
-            support = support.base_constraint
-        if site.moves or support.event_dim:
+        support = elementwise(site.support)
+        if site.moves or support.event_dim or isinstance(support, Image):
             return 0
         return -1 if isinstance(support, constraints.less_than) else 1
 

@@ -13,7 +13,8 @@ from ..errors import ModelError
 from ..gaussian.estimate import Estimate
 from ..gaussian.families import DiagonalGaussian, FullGaussian, Gaussian, diagonal, product
 from ..gaussian.svec import SQRT2
-from ..target.program import Model, Program, as_tensor
+from ..target.data import as_tensor
+from ..target.program import Model, Program
 from ..target.prototype import InitFn
 from .base import BaseGuide
 
@@ -29,6 +30,13 @@ def check_dense(guide: BaseGuide) -> None:
             f"{largest.name!r}), and a dense covariance is limited to {MAX_DENSE_DIM:,}. Use "
             "guide=AutoMeanField(model)."
         )
+
+
+class DenseAffine(dist.transforms.LowerCholeskyAffine):
+    """The factor is float64, and `NeuTraReparam` may bring points in the model's own dtype."""
+
+    def _call(self, x: Tensor) -> Tensor:
+        return super()._call(x.to(self.loc))
 
 
 class GaussianGuide(BaseGuide):
@@ -164,7 +172,7 @@ class AutoFullCovariance(GaussianGuide):
 
     def get_transform(self, *args: Any, **kwargs: Any) -> dist.transforms.Transform:
         gaussian = self.live(None)
-        return dist.transforms.LowerCholeskyAffine(gaussian.loc, gaussian.factor)
+        return DenseAffine(gaussian.loc, gaussian.factor)
 
 
 class AutoMeanField(GaussianGuide):

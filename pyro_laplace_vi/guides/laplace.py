@@ -28,7 +28,7 @@ from ..target.program import Model, Program
 from ..target.prototype import InitFn
 from ..target.target import Target
 from .base import BaseGuide
-from .gaussian import check_dense
+from .gaussian import DenseAffine, check_dense
 from .training import (
     TrainingData,
     is_training_call,
@@ -384,7 +384,7 @@ class AutoLaplaceFamily(BaseGuide):
 
     def get_transform(self, *args: Any, **kwargs: Any) -> dist.transforms.Transform:
         q = self.live(None)
-        return dist.transforms.LowerCholeskyAffine(q.loc, q.factor)
+        return DenseAffine(q.loc, q.factor)
 
     @torch.no_grad()
     def curvature(self) -> tuple[Tensor, Tensor]:

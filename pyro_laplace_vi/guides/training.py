@@ -67,12 +67,14 @@ class TrainingData:
         self._whole: tuple[Target, Target | None] | None = None
         self._signature: list[Any] = []
         self._trial: tuple[Tensor, Target, bool] | None = None
+        self._rows_vary = False
+        """Whether the rows given as `subsample` are minibatches, and not one training set."""
 
     def see(
         self, program: Program, layout: Layout, x: Tensor, mean: Tensor | None
     ) -> Target | None:
         """The target for a call, or None if the call lacks observations and so is a prediction."""
-        last, signature = self.target, program.signature()
+        last, signature = self.target, program.signature
         if last is not None and not signature and self._signature:
             return None
         alike = last is not None and [s[0] for s in signature] == [s[0] for s in self._signature]
@@ -88,6 +90,7 @@ class TrainingData:
             and program.model is last.program.model
             and signature == self._signature
         )
+        target.plan.batcher.copies.clear()
         self._whole = (target, self._whole[1]) if same and self._whole else None
         self._change(target, mean, last is not None and signature != self._signature)
         return target
@@ -95,7 +98,7 @@ class TrainingData:
     def use(self, target: Target, mean: Tensor | None) -> None:
         """Take the target that one of our losses has made. With no `mean`, there is no trial."""
         if target is not self.target or mean is None:
-            changed = target.program.signature() != self._signature
+            changed = target.program.signature != self._signature
             self._change(target, mean, target.plan.is_random and changed and mean is not None)
 
     def settle(self, mean: Tensor) -> bool:
@@ -107,8 +110,10 @@ class TrainingData:
         return True
 
     def _change(self, target: Target, mean: Tensor | None, is_new: bool) -> None:
-        signature = target.program.signature()
+        signature = target.program.signature
         if mean is None or (self._trial is not None and not torch.equal(self._trial[0], mean)):
+            if mean is not None and self._trial and self.target and not self._rows_vary:
+                self._rows_vary = not self.target.has_same_rows(self._trial[1])
             self._trial = None
         if (
             mean is not None
@@ -124,12 +129,16 @@ class TrainingData:
         target = self.target
         if target is None or not target.plan.subsampled:
             return target
+        frames = (frame for site in target.layout.sites.values() for frame in site.frames)
+        even_given = self._rows_vary or any(frame.size != frame.full_size for frame in frames)
         if self._whole is None or self._whole[0] is not target:
             try:
-                whole = Target(target.program.on_all_rows(), target.layout, x)
+                whole = Target(target.program.on_all_rows(even_given=even_given), target.layout, x)
             except (RuntimeError, ValueError, IndexError):
                 whole = None
             self._whole = target, whole
+        if self._whole[1] is not None:
+            self._whole[1].plan.batcher.copies.clear()
         return self._whole[1]
 
     def __reduce__(self) -> tuple[Any, ...]:

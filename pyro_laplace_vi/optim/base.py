@@ -1,5 +1,6 @@
 """The one loop that joins a direction and a control, as a Pyro optimiser."""
 
+import math
 from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass
@@ -136,6 +137,7 @@ class _Gradients:
     guide: BaseGuide
     latest: Estimate
     needs_trials = False
+    max_fraction = math.inf
 
     def move(self, estimate: Estimate, step: Tensor) -> None:
         self.guide.take(estimate, step)

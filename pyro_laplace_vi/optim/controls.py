@@ -44,7 +44,8 @@ class Control(ABC):
             estimate.gaussian.log_step(step) / self.max_covariance_log_step,
             shift / max(self.max_mean_step, 2 * self.last_shift),
         )
-        fraction = self._take(objective, estimate, step, move, 1 / excess if excess else math.inf)
+        limit = min(1 / excess if excess else math.inf, objective.max_fraction)
+        fraction = self._take(objective, estimate, step, move, limit)
         self.last_shift = fraction * shift
         return fraction
 

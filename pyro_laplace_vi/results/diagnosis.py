@@ -61,6 +61,7 @@ def judge(
     message: str,
     other_mode: OtherMode | None,
     locals_: LocalFit,
+    is_misfit: bool,
 ) -> Diagnosis:
     guide, draws, count = comparison.guide, comparison.own, comparison.count
     ratios = draws.log_ratios[draws.log_ratios.isfinite()]
@@ -82,6 +83,12 @@ def judge(
             f"holds about {math.exp(min(log_mass - log_evidence, 99)):.2g} times as much mass. If "
             "that is only a change of labels or signs, rule it out by a constraint. Otherwise "
             "there may be more: try other seeds, or fit each mode from its own init_loc_fn."
+        )
+    elif is_misfit:
+        finding = (
+            "The data are far from what the model predicts here. Either the search has missed a "
+            "better mode, or the model does not suit the data: try another seed or init_loc_fn, "
+            "and check the solver and the noise level."
         )
     elif count < MIN_DRAWS and ess < 0.8 * count:
         adequate = None

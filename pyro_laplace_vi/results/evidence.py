@@ -1,6 +1,7 @@
 """What a result can compare its guide with, at no cost in runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,6 +37,15 @@ class Evidence:
     """ROMs that were accurate on the last runs."""
     last_batch: tuple[Tensor, Tensor] | None = None
     """The points and log joints of the last batch of a score-function fit."""
+    rival: tuple[float, str] | None = None
+    """The log mass and the site of another mode that simulator runs have confirmed."""
+    is_misfit: bool = False
+    """Whether the last runs of a simulator were far from the data."""
+    versions: list[Any] = field(init=False)
+    """The version that each call's simulator had during the fit."""
+
+    def __post_init__(self) -> None:
+        self.versions = [simulator.version for simulator in self.target.simulators]
 
     def free_target(self, guide: BaseGuide) -> Target | None:
         """The density that the guide's Gaussian approximates, if it costs no runs."""
@@ -69,10 +79,10 @@ class Evidence:
 
     def _on_spare_runs(self, guide: BaseGuide, ledger: Ledger) -> Comparison:
         """A model without gradients may be slow, so its check costs at most half of its fit."""
-        count = int(min(ledger.num_runs / 2, ledger.remaining, MOST_DRAWS)) // 2
+        count = int(min(ledger.num_runs / 2, max(ledger.remaining, 0), MOST_DRAWS)) // 2
         if count < FEW_DRAWS:
             return self._on_last_batch(guide)
-        ledger.spend(2 * count)
+        ledger.num_runs += 2 * count
         return _on_free_draws(guide, guide.marginal(self.target), count)
 
     def _on_last_batch(self, guide: BaseGuide) -> Comparison:
@@ -82,9 +92,9 @@ class Evidence:
         return Comparison(guide, paid, paid)
 
     def other_mode(self, guide: BaseGuide, work: int) -> OtherMode | None:
-        """The search needs gradients far from the guide, where a ROM knows nothing."""
+        """The search needs gradients far from the guide. With simulators, the fit has made it."""
         if self.target.layout.calls or self.last_batch is not None:
-            return None
+            return self.rival and OtherMode(*self.rival)
         if isinstance(guide, AutoNestedLaplace) and (local := guide.other_local_mode()) is not None:
             return OtherMode(None, guide.layout.site_of(local))
         return heaviest_other_mode(guide.marginal(self.target), guide.gaussian(), self.origin, work)

@@ -1,15 +1,15 @@
 """A result as one file, in the format of a checkpoint's files."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import pyro
 import torch
+from torch.utils._pytree import tree_map
 
 from ..errors import CheckpointError
 from ..fitting.history import History, Step
-from ..fitting.identity import describe, matches
+from ..fitting.identity import describe, matches, uses_declared_supports
 from ..fitting.preparation import prepare
 from ..fitting.status import Status
 from ..guides.base import BaseGuide
@@ -20,6 +20,8 @@ from ..roms.surrogate import Surrogate
 from ..simulators.ledger import Ledger
 from ..simulators.signature import Signature
 from ..storage import archive
+from ..target.data import with_nan_under_mask
+from ..target.handlers import refuse_enclosing_handlers
 from ..target.program import Model, Program
 from ..target.seeding import seeded
 from .diagnosis import Diagnosis
@@ -47,10 +49,14 @@ def save(result: Result, path: str | os.PathLike[str]) -> None:
         "diagnosis": result.diagnosis and vars(result.diagnosis),
         "runs": surrogate and [rom.batches for rom in surrogate.roms],
         "last_batch": evidence.last_batch,
+        "rival": evidence.rival,
+        "is_misfit": evidence.is_misfit,
+        "versions": evidence.versions,
     }
-    archive.write(Path(path), content)
+    archive.write(archive.full_path(path), content)
 
 
+@torch.inference_mode(False)
 def load(
     path: str | os.PathLike[str],
     model: Model,
@@ -63,7 +69,7 @@ def load(
     :param guide: A new guide, built as the fitted one was. It is needed only if that was given a
         function of the user's, which a file cannot hold.
     """
-    saved = archive.read(Path(path))
+    saved = archive.read(archive.full_path(path))
     if "outcome" not in saved:
         raise CheckpointError(f"{path} is not a saved result. Resume a checkpoint with fit().")
     name, options = saved["guide"]
@@ -72,11 +78,19 @@ def load(
             f"{path} was fitted with a customised {name}. Pass a new one as guide=."
         )
     ledger = _Examples(saved)
+    args, kwargs = tree_map(with_nan_under_mask, (args, model_kwargs or {}))
+    program = Program(model, args, kwargs, uses_declared_supports(saved["model"]))
     with seeded(0), pyro.settings.context(module_local_params=False), ledger.open():
-        program = Program(model, args, model_kwargs or {})
-        guide, target, _ = prepare(
+        refuse_enclosing_handlers("load")
+        guide, target, *_ = prepare(
             program, guide or _GUIDES[name](model, **options), may_nest=False
         )
+    for simulator, version in zip(target.simulators, saved.get("versions", [])):
+        if None not in (version, simulator.version) and str(version) != str(simulator.version):
+            raise CheckpointError(
+                f"{path} was fitted with version {version!r} of simulator {simulator.name!r}, not "
+                f"{simulator.version!r}. Fit again, or pass a Simulator of that version."
+            )
     history, origin = History(guide, ledger), guide.gaussian()
     difference = matches(saved["model"], target, guide)
     if difference is not None or saved["values"].keys() != history.values.keys():
@@ -87,6 +101,8 @@ def load(
     evidence = Evidence(
         target, origin, last_batch=saved["last_batch"] and tuple(saved["last_batch"])
     )
+    evidence.rival, evidence.is_misfit = saved.get("rival"), saved.get("is_misfit", False)
+    evidence.versions = saved.get("versions", evidence.versions)
     if saved["runs"]:
         evidence.surrogate = Surrogate(target)
         for rom, batches in zip(evidence.surrogate.roms, saved["runs"]):

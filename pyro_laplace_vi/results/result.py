@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from html import escape
@@ -12,7 +13,6 @@ from torch import Tensor
 
 from ..errors import require_positive
 from ..fitting.history import Step
-from ..fitting.preparation import threads_for
 from ..fitting.status import Status
 from ..gaussian.families import Gaussian
 from ..guides.base import BaseGuide
@@ -21,7 +21,7 @@ from ..target.seeding import seeded
 from .comparison import Comparison
 from .diagnosis import Diagnosis, judge
 from .evidence import MOST_DRAWS, QUICK_SEARCH_WORK, THOROUGH_SEARCH_WORK, Evidence
-from .inference_data import CHAINS, to_inference_data
+from .inference_data import to_inference_data
 from .local_fit import local_fit
 from .modes import OtherMode
 from .plots import MAX_CORRELATED, MAX_MARGINALS, plot_fit
@@ -97,7 +97,8 @@ class Result:
             seed = self._seed + self._calls
         layout = self.guide.layout
         names = [*layout.sites, *layout.free_derived] if sites is None else sites
-        with seeded(seed):
+        is_paid = bool(layout.simulated & ({names} if isinstance(names, str) else set(names)))
+        with self._buying_runs(is_paid), seeded(seed):
             return draw_sites(self.guide, self._evidence, num_samples, names, resample=resample)
 
     def summary(
@@ -125,21 +126,24 @@ class Result:
         """
         require_positive(num_draws=num_draws)
         compare = partial(self._evidence.compare, num_draws=num_draws, num_runs=num_runs)
-        return self._diagnose(compare, THOROUGH_SEARCH_WORK)[0]
+        with self._buying_runs(num_runs > 0):
+            return self._diagnose(compare, THOROUGH_SEARCH_WORK)[0]
 
     def to_arviz(self, num_samples: int = 2000, *, log_likelihood: bool | None = None) -> Any:
-        """An `arviz.InferenceData`, with plates as dimensions.
+        """An `arviz.InferenceData`, with plates as dimensions, and the verdict in its `attrs`.
+
+        The draws form one chain, so ArviZ gives no R-hat: it could say nothing about this fit.
 
         :param log_likelihood: Whether to include it. By default yes, unless it would cost
             simulator runs or hold over 4 GB.
         """
-        target, count = self._evidence.target, CHAINS * -(-num_samples // CHAINS)
+        target, count = self._evidence.target, num_samples
         if log_likelihood is None:
             log_likelihood = (
                 not target.layout.calls and count * target.layout.num_observed <= MAX_NUMBERS
             )
         points: list[Tensor] = []
-        with seeded(0):
+        with self._buying_runs(log_likelihood), seeded(0):
             names = [
                 *self._small_sites(),
                 *(n for n in target.layout.enumerated if n in target.layout.free_derived),
@@ -147,8 +151,10 @@ class Result:
             draws = draw_sites(
                 self.guide, self._evidence, count, names, points=points if log_likelihood else None
             )
+            x = target.solved(torch.cat(points)) if points else None
+            verdict = self.diagnosis.verdict if self.diagnosis else self.message
             return to_inference_data(
-                target, draws, target.solved(torch.cat(points)) if points else None
+                target, draws, x, {"status": self.status.value, "verdict": verdict}
             )
 
     def plot(self, sites: Sequence[str] | None = None) -> Any:
@@ -193,12 +199,18 @@ class Result:
     def _diagnose(
         self, compare: Callable[[BaseGuide], Comparison], search_work: int
     ) -> tuple[Diagnosis, OtherMode | None]:
-        with seeded(self._seed), threads_for(self._evidence.target):
+        with seeded(self._seed):
             comparison = compare(self.guide)
             other = self._evidence.other_mode(self.guide, search_work)
             locals_ = local_fit(self.guide, self._evidence.target)
-        self.diagnosis = judge(comparison, self.converged, self.message, other, locals_)
+        self.diagnosis = judge(
+            comparison, self.converged, self.message, other, locals_, self._evidence.is_misfit
+        )
         return self.diagnosis, other
+
+    def _buying_runs(self, is_paid: bool) -> AbstractContextManager[Any]:
+        """Runs that are bought after the fit go into its checkpoint too."""
+        return self._ledger.sequel() if is_paid and self.guide.layout.calls else nullcontext()
 
     def _small_sites(self) -> list[str]:
         layout = self.guide.layout

@@ -22,7 +22,9 @@ def log_success(points: Tensor, coefficients: Tensor) -> Tensor:
 
 def failing_region(points: Tensor, succeeded: Tensor) -> Tensor | None:
     """Logistic coefficients for `log_success`, or None if the failures near by look like chance."""
-    near = points.norm(dim=-1) < points.shape[-1] ** 0.5 + 6
+    distances = points.norm(dim=-1)
+    # Failures alone would look like chance, however many there were.
+    near = distances < max(points.shape[-1] ** 0.5, float(distances[succeeded].min())) + 6
     design, labels = _features(points[near]), succeeded[near].to(points)
     if labels.all():
         return None

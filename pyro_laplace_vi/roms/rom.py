@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..simulators.execution import as_plain_code
 from ..simulators.signature import Signature, flatten_outputs
 from ..simulators.simulator import Simulator
+from ..simulators.worker import copy_of
 from .failures import failing_region, log_success
-from .gp import regress
+from .gp import NEAR_RUNS, regress
 from .space import InputSpace
 
 # The step, in the guide's sds, of the differences that give a user's ROM a gradient.
@@ -44,8 +46,12 @@ class Rom:
         assert self._predict is not None
         return self._predict(inputs)
 
-    def train(self, cloud: Tensor, max_runs: int) -> None:
-        """Fit the `max_runs` runs nearest to `cloud`, the inputs at draws from the guide."""
+    def train(self, cloud: Tensor, max_runs: int, spacing: float = 0.0) -> None:
+        """Fit the `max_runs` runs nearest to `cloud`, the inputs at draws from the guide.
+
+        With `spacing`, the runs are thinned to that distance in the guide's sds, and all count
+        alike. Without, those nearest to the guide count most.
+        """
         inputs = torch.cat([batch for batch, _ in self.batches])
         rows = [row for _, outputs in self.batches for row in outputs]
         succeeded = torch.cat([~outputs[:, 0].isnan() for _, outputs in self.batches])
@@ -55,15 +61,16 @@ class Rom:
         space = InputSpace.around(cloud, inputs)
         points = space(inputs)
         order = points.square().sum(-1).argsort(stable=True)
-        chosen = order[succeeded[order]][:max_runs]
+        usable = _spaced(points, succeeded, spacing) if spacing else succeeded
+        chosen = order[usable[order]][:max_runs]
         outputs = torch.stack([rows[i] for i in chosen.tolist()])
         if not points.shape[1]:  # The call does not depend on the latents.
             self.error, self._predict = 0.0, partial(_constant, outputs[0])
             return
         cheap = self._cheap_model(inputs[chosen], outputs, space)
         guesses = self._honest_guesses(inputs[chosen], outputs, space)
-        usable = guesses is not None and bool(guesses.isfinite().all())
-        regression = regress(points[chosen], outputs, guesses if usable else None)
+        guesses = guesses if guesses is not None and guesses.isfinite().all() else None
+        regression = regress(points[chosen], outputs, guesses, max_runs if spacing else NEAR_RUNS)
         wall = failing_region(points, succeeded)
 
         def predict(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,12 +98,14 @@ class Rom:
         if rom is None:
             return None
         if hasattr(rom, "build"):
-            model = rom.build(inputs.cpu().numpy().copy(), outputs.cpu().numpy().copy())
+            with as_plain_code(0):
+                model = rom.build(inputs.cpu().numpy().copy(), outputs.cpu().numpy().copy())
         else:
             model = partial(self._call_like_the_solver, rom, outputs.shape[1])
 
         def on_tensors(rows: Tensor) -> Tensor:
-            values = torch.as_tensor(np.asarray(model(rows.cpu().numpy().copy()))).to(rows)
+            with as_plain_code(0):
+                values = torch.as_tensor(copy_of(model(rows.cpu().numpy().copy()))[2][0]).to(rows)
             if values.numel() != len(rows) * outputs.shape[1]:
                 raise TypeError(
                     f"Simulator {self.simulator.name!r} gives {outputs.shape[1]} values for each "
@@ -108,14 +117,23 @@ class Rom:
 
     def _call_like_the_solver(self, rom: Callable[..., Any], size: int, rows: np.ndarray) -> Any:
         if self.simulator.vectorized:
-            return flatten_outputs(rom(*self.signature.arrays(rows)), len(rows))[1]
+            return flatten_outputs(copy_of(rom(*self.signature.arrays(rows))), len(rows))[1]
         results = []
         for row in rows:
             try:
-                results.append(flatten_outputs(rom(*self.signature.arrays(row)), None)[1])
+                results.append(flatten_outputs(copy_of(rom(*self.signature.arrays(row))), None)[1])
             except (ArithmeticError, ValueError):
                 results.append(np.full((1, size), np.nan))
         return np.concatenate(results)
+
+
+def _spaced(points: Tensor, allowed: Tensor, spacing: float) -> Tensor:
+    """Which points remain if each one that is kept, from the last, displaces those near it."""
+    kept, is_near = allowed.clone(), torch.cdist(points, points) < spacing
+    for index in reversed(range(len(points))):
+        if kept[index]:
+            kept[:index] &= ~is_near[index, :index]
+    return kept
 
 
 def _constant(outputs: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from ..gaussian.draws import antithetic
 from ..gaussian.families import Gaussian
-from ..simulators.journal import key_of
 from ..simulators.signature import Signature
 from ..simulators.simulator import Simulator
 from ..target.seeding import seeded
@@ -57,24 +56,21 @@ class Surrogate:
             rom.batches = rom.batches[-history:] if history else rom.batches
 
     def inherit(self) -> None:
-        """Add all runs that the simulators remember."""
+        """Add all runs that the simulators have made or read during this fit."""
         for rom, call in zip(self.roms, self.exact.layout.calls):
-            journal = rom.simulator.journal
-            rows = [
-                run.inputs for key, run in journal.items() if key == key_of(call.inputs, run.inputs)
-            ]
-            if rows:
+            if rows := rom.simulator.runner.known_inputs(call.inputs):
                 inputs = torch.stack([torch.as_tensor(row) for row in rows]).to(call.example)
                 rom.add(inputs, rom.simulator.run(call.inputs, inputs)[1])
 
-    def train(self, q: Gaussian) -> None:
+    def train(self, q: Gaussian, spacing: float = 0.0) -> None:
         """Fit each ROM near `q`, in order, since one simulator may feed the next."""
 
         def solver(
             index: int, _: Simulator, __: Signature, inputs: Tensor
         ) -> tuple[Tensor, Tensor]:
             rom = self.roms[index]
-            rom.train(inputs, max(MAX_TRAINING_RUNS, RUNS_PER_DIMENSION * min(q.dim, 64)))
+            most = max(MAX_TRAINING_RUNS, RUNS_PER_DIMENSION * min(q.dim, 64))
+            rom.train(inputs, most, spacing)
             if rom.is_trained:
                 return rom(inputs)
             return self.exact.rehearse(index, rom.simulator, rom.signature, inputs)

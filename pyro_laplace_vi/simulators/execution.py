@@ -1,77 +1,185 @@
 """Running a solver on several inputs, here or through an executor."""
 
+import inspect
+import pickle
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import (
     BrokenExecutor,
+    CancelledError,
     Executor,
+    Future,
     ThreadPoolExecutor,
-    as_completed,
+    wait,
 )
-from typing import Any
+from contextlib import contextmanager, suppress
+from functools import partial
+from queue import SimpleQueue
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from pyro import poutine
 
-from ..errors import SimulatorError
+from ..errors import SimulatorStopped
 from . import worker
 
+Keep = Callable[[int, worker.Outputs | BaseException], None]
+"""Takes a job's position and its outcome, as soon as that is known."""
 
-def outcomes(
+
+class WorkerDied(SimulatorStopped):
+    """The solver may have crashed a worker's process."""
+
+
+class Settings(NamedTuple):
+    """The arguments of `worker.attempt` that all of a batch's jobs share."""
+
+    timeout: float | None
+    isolate: bool
+    owner: str | None
+
+
+@contextmanager
+def as_plain_code(seed: int) -> Iterator[None]:
+    """Let a user's solver run as it would outside a fit, and keep it from the fit's draws."""
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        poutine.block(),
+    ):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def run_jobs(
     fn: Callable[..., Any],
     jobs: list[list[np.ndarray]],
     executor: Executor | None,
-    timeout: float | None,
-) -> Iterator[tuple[int, Any]]:
-    """Each job's position with its result or exception, as soon as it finishes."""
+    settings: Settings,
+    keep: Keep,
+) -> None:
+    """However this ends, `keep` gets every run that finishes, even one that finishes later."""
     if executor is None:
         for position, arrays in enumerate(jobs):
-            yield position, worker.attempt(fn, arrays, timeout, "")
+            keep(position, worker.attempt(fn, arrays, *settings._replace(owner=None)))
         return
-    attempt: Callable[..., Any] = worker.attempt
-    solver = fn
-    if not isinstance(executor, ThreadPoolExecutor):
-        attempt, solver = _ByValue(attempt), _ByValue(fn)
-    pending = {
-        executor.submit(attempt, solver, arrays, timeout, uuid.uuid4().hex): position
-        for position, arrays in enumerate(jobs)
-    }
-    broken = None
+    submit, faults = _submitter(fn, executor, settings), list[BaseException]()
+    pending: dict[Future, int] = {}
+    finished: SimpleQueue[Future] = SimpleQueue()
+
+    def collect(future: Future) -> None:
+        error = CancelledError() if future.cancelled() else future.exception()
+        if isinstance(error, BrokenExecutor | CancelledError | KeyboardInterrupt):
+            faults.append(error)
+            return
+        outcome = error or future.result()
+        keep(pending[future], pickle.loads(outcome) if isinstance(outcome, bytes) else outcome)
+
+    def collect_late(future: Future) -> None:
+        with suppress(OSError):  # The disk may be full. The run is in memory by then.
+            collect(future)
+
     try:
-        for future in as_completed(pending):
-            position = pending.pop(future)
-            if isinstance(error := future.exception(), BrokenExecutor):
-                broken = error  # That says nothing about the input. Collect what did finish.
-            else:
-                yield position, error or future.result()
-    except KeyboardInterrupt:
-        for future, position in pending.items():
-            if future.done() and not future.cancelled() and future.exception() is None:
-                yield position, future.result()
+        for position, arrays in enumerate(jobs):
+            pending[future := submit(arrays)] = position
+            future.add_done_callback(finished.put)
+        while pending:
+            collect(future := finished.get())
+            del pending[future]
+            if faults and isinstance(faults[-1], KeyboardInterrupt):
+                raise faults[-1]
+    except BaseException as error:
+        started = [future for future in pending if not future.cancel()]
+        if not isinstance(error, KeyboardInterrupt):
+            wait(started)
+        for future in started:
+            future.add_done_callback(collect_late)
         raise
-    finally:
-        for future in pending:
-            future.cancel()
-    if broken is not None:
-        raise SimulatorError(
+    if faults:
+        raise _explained(faults[0]) from faults[0]
+
+
+def _explained(fault: BaseException) -> SimulatorStopped:
+    if isinstance(fault, BrokenExecutor):
+        return WorkerDied(
             "A worker process died, which makes its executor unusable. Finished runs are kept: set "
-            "a new executor on the Simulator and fit again. A solver that can crash its process is "
-            "safer in a subprocess, or on Dask, which replaces workers."
-        ) from broken
+            "a new executor on the Simulator and fit again. The runs that were under way are then "
+            "repeated in processes of their own, where a crash counts as a failed run."
+        )
+    return SimulatorStopped(
+        "The executor cancelled a run, as it does when it is shut down or its cluster restarts. "
+        "Finished runs are kept: fit again, with a working executor on the Simulator."
+    )
+
+
+def _submitter(
+    fn: Callable[..., Any], executor: Executor, settings: Settings
+) -> Callable[[list[np.ndarray]], Future]:
+    is_local = isinstance(executor, ThreadPoolExecutor)
+    if not is_local:
+        attempt, fn = _ByValue(worker.attempt_remotely), _solver_by_value(fn, executor)
+
+    def submit(arrays: list[np.ndarray]) -> Future:
+        try:
+            if is_local:
+                return executor.submit(worker.attempt, fn, arrays, *settings)
+            return executor.submit(attempt, uuid.uuid4().hex, fn, arrays, *settings)
+        except Exception as error:
+            raise SimulatorStopped(
+                f"The Simulator's executor takes no runs: {error!r}. Finished runs are kept: set "
+                "a new executor on the Simulator and fit again."
+            ) from error
+
+    return submit
 
 
 class _ByValue:
     """Unpickles as the function itself, even one from a notebook, a lambda or a closure."""
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        import cloudpickle
-
-        cloudpickle.register_pickle_by_value(worker)
-        self.fn, self.payload = fn, cloudpickle.dumps(fn)
+    def __init__(self, fn: Callable[..., Any], recipe: tuple[Any, ...] | None = None) -> None:
+        self.fn, self.recipe = fn, recipe or (pickle.loads, (_dumps(fn),))
 
     def __call__(self, *args: Any) -> Any:
         return self.fn(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        import cloudpickle
+        return self.recipe
 
-        return cloudpickle.loads, (self.payload,)
+
+def _solver_by_value(fn: Callable[..., Any], executor: Executor) -> _ByValue:
+    """A function of the main script is sent with this process's values of the script's globals.
+
+    Those that a pool's initializer touches must be the worker's own.
+    """
+    initializer = getattr(executor, "_initializer", None)
+    while isinstance(initializer, partial):
+        initializer = initializer.func
+    if not inspect.isfunction(initializer) or initializer.__module__ != "__main__":
+        return _ByValue(fn)
+    # Functions that are pickled together share their globals, so this one gives access to them.
+    script = FunctionType((lambda: None).__code__, initializer.__globals__)
+    names = _names_used(initializer.__code__, initializer.__globals__, set())
+    arguments = _dumps((fn, script)), initializer, names
+    return _ByValue(fn, (_ByValue(worker.unpack_solver), arguments))
+
+
+def _names_used(code: CodeType, namespace: dict[str, Any], found: set[str]) -> set[str]:
+    """The names in some code, and in the functions of the same script that it calls."""
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    for name in set(code.co_names) - found:
+        found.add(name)
+        if getattr(namespace.get(name), "__globals__", None) is namespace:
+            inner.append(namespace[name].__code__)
+    for part in inner:
+        _names_used(part, namespace, found)
+    return found
+
+
+def _dumps(value: Any) -> bytes:
+    import cloudpickle
+
+    cloudpickle.register_pickle_by_value(worker)
+    return cloudpickle.dumps(value)

@@ -1,13 +1,15 @@
 """Finished runs, so that none is paid for twice."""
 
 import hashlib
+import tempfile
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from .signature import Signature
 
-# Past this many bytes of runs in memory, the oldest are forgotten.
+# Past this many bytes of outputs in memory, they move to a temporary file.
 MAX_BYTES = 2**31
 
 
@@ -24,17 +26,45 @@ def key_of(signature: Signature, inputs: np.ndarray) -> str:
     return hashlib.sha256(repr(signature).encode() + inputs.tobytes()).hexdigest()[:32]
 
 
-class Journal(dict[str, Run]):
-    """Runs by the hash of their inputs."""
+class Journal:
+    """The successful runs of one version of a solver, by the hash of their inputs.
 
-    held = 0
+    Each run belongs to a period, such as one fit. The solver may have changed between two periods.
+    """
 
-    def add(self, key: str, run: Run) -> None:
-        self[key] = run
-        self.held += _size(run)
-        while self.held > MAX_BYTES:
-            self.held -= _size(self.pop(next(iter(self))))
+    def __init__(self) -> None:
+        self.runs: dict[str, Run] = {}
+        self.periods: dict[str, int] = {}
+        self._held = 0
 
+    def add(self, key: str, run: Run, period: int) -> None:
+        assert run.outputs is not None
+        self.periods[key], self.runs[key] = period, run
+        self._held += run.outputs.nbytes
+        if self._held > MAX_BYTES:
+            self._move_to_disk()
 
-def _size(run: Run) -> int:
-    return 500 + run.inputs.nbytes + (0 if run.outputs is None else run.outputs.nbytes)
+    def of_period(self, period: int, signature: Signature) -> Iterator[Run]:
+        """The runs of one period that have inputs of this signature, latest first."""
+        for key, run in reversed(self.runs.copy().items()):
+            if self.periods[key] == period and key == key_of(signature, run.inputs):
+                yield run
+
+    def merge(self, period: int, into: int) -> None:
+        self.periods |= {key: into for key, own in self.periods.copy().items() if own == period}
+
+    def forget(self, period: int) -> None:
+        for key in [key for key, own in self.periods.copy().items() if own == period]:
+            del self.runs[key], self.periods[key]
+
+    def _move_to_disk(self) -> None:
+        held = {k: r.outputs for k, r in self.runs.copy().items() if type(r.outputs) is np.ndarray}
+        with tempfile.TemporaryFile() as file:
+            for outputs in held.values():
+                file.write(outputs.tobytes())
+            file.flush()
+            mapped = np.memmap(file, np.float64, "r")
+        ends = np.cumsum([outputs.size for outputs in held.values()])
+        for key, outputs in zip(held, np.split(mapped, ends[:-1])):
+            self.runs[key] = self.runs[key]._replace(outputs=outputs)
+        self._held = 0

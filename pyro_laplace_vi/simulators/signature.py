@@ -9,6 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .worker import Outputs
+
+
+class UnusableOutputs(TypeError):
+    """A solver's result has a form that no model can take."""
+
 
 class Signature(NamedTuple):
     """Several arrays, as they lie in one float64 vector."""
@@ -59,27 +65,18 @@ def _integer_type(value: Tensor) -> str:
     return "bool" if value.dtype == torch.bool else "int64"
 
 
-def flatten_outputs(result: Any, rows: int | None) -> tuple[Signature, np.ndarray]:
+def flatten_outputs(outputs: Outputs, rows: int | None) -> tuple[Signature, np.ndarray]:
     """What a solver returned, as flat rows. `rows` is None if it was given a single sample."""
-    names, parts = None, [result]
-    if isinstance(result, dict):
-        names, parts = tuple(result), list(result.values())
-    elif isinstance(result, tuple):
-        names, parts = getattr(result, "_fields", ()), list(result)
-    if any(np.iscomplexobj(part) for part in parts):
-        raise TypeError("The solver returned complex numbers. Return (u.real, u.imag) instead.")
-    arrays = [np.asarray(part, dtype=np.float64) for part in parts]
+    names, is_dict, arrays = outputs
+    if any(np.iscomplexobj(array) for array in arrays):
+        raise UnusableOutputs("The solver returned complex numbers. Return (u.real, u.imag).")
     if rows is None:
         arrays = [array[None] for array in arrays]
     elif any(array.shape[:1] != (rows,) for array in arrays):
-        raise ValueError(
+        raise UnusableOutputs(
             f"A vectorised solver given {rows} samples must return arrays with a first dimension "
             f"of {rows}, but their shapes are {[array.shape for array in arrays]}."
         )
-    signature = Signature(
-        tuple(a.shape[1:] for a in arrays),
-        ("float64",) * len(arrays),
-        names,
-        isinstance(result, dict),
-    )
+    shapes = tuple(array.shape[1:] for array in arrays)
+    signature = Signature(shapes, ("float64",) * len(arrays), names, is_dict)
     return signature, np.concatenate([array.reshape(len(array), -1) for array in arrays], axis=1)

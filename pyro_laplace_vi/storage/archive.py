@@ -2,15 +2,26 @@
 
 import json
 import os
-import tempfile
+import uuid
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..errors import CheckpointError
+
 FORMAT = "pyro_laplace_vi"
-VERSION = 1
+VERSION = 2
+
+
+class DamagedFile(CheckpointError):
+    """A file cannot be understood."""
+
+
+def full_path(path: str | os.PathLike[str]) -> Path:
+    """A path that keeps its meaning if a solver changes the working directory."""
+    return Path(path).expanduser().absolute()
 
 
 def write(path: Path, content: Any) -> None:
@@ -23,28 +34,32 @@ def write(path: Path, content: Any) -> None:
         return {"__array__": name}
 
     text = json.dumps({"format": FORMAT, "version": VERSION, "content": content}, default=set_aside)
-    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
-        np.savez(file, allow_pickle=False, json=np.frombuffer(text.encode(), np.uint8), **arrays)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(file.name, path)
+    arrays["json"] = np.frombuffer(text.encode(), np.uint8)
+    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            np.savez(file, allow_pickle=False, **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def read(path: Path) -> Any:
     """What `write` was given, with lists for tuples and tensors for arrays."""
-    try:
-        with np.load(path, allow_pickle=False) as arrays:
+    with path.open("rb") as file:  # A file that cannot be opened is not thereby damaged.
+        try:
+            with np.load(file, allow_pickle=False) as arrays:
 
-            def put_back(node: dict[str, Any]) -> Any:
-                is_array = node.keys() == {"__array__"}
-                return torch.from_numpy(arrays[node["__array__"]]) if is_array else node
+                def put_back(node: dict[str, Any]) -> Any:
+                    is_array = node.keys() == {"__array__"}
+                    return torch.from_numpy(arrays[node["__array__"]]) if is_array else node
 
-            root = json.loads(arrays["json"].tobytes(), object_hook=put_back)
-            name, version, content = root["format"], root["version"], root["content"]
-    except FileNotFoundError:
-        raise
-    except Exception as error:
-        raise ValueError(f"{path} is damaged, or was not written by {FORMAT}.") from error
+                root = json.loads(arrays["json"].tobytes(), object_hook=put_back)
+                name, version, content = root["format"], root["version"], root["content"]
+        except Exception as error:
+            raise DamagedFile(f"{path} is damaged, or was not written by {FORMAT}.") from error
     if name != FORMAT or version > VERSION:
-        raise ValueError(f"{path} has format {name} {version}. Upgrade {FORMAT} to open it.")
+        raise CheckpointError(f"{path} has format {name} {version}. Upgrade {FORMAT} to open it.")
     return content

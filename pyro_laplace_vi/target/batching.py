@@ -1,7 +1,7 @@
 """Applying a function that runs a model to many points at once."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -10,10 +10,10 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import ModelError
-from .promotion import Promotion, default_float64
+from ..simulators.ledger import OutOfRuns, current_ledger
+from .promotion import Copies, Promotion, default_float64
 
 T = TypeVar("T")
 
@@ -28,42 +28,71 @@ class Batcher:
     vectorised: bool
     promote: bool
     batch_buffers: bool = False
-    copies: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
+    last_resort: bool = False
+    """Whether latents always require gradients, and float32 tensors pass for float64."""
+    copies: Copies = field(default_factory=Copies)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Batcher, (self.vectorised, self.promote, self.batch_buffers)
+        return Batcher, (self.vectorised, self.promote, self.batch_buffers, self.last_resort)
 
     def map(self, fn: Callable[[Tensor], Any], x: Tensor, randomness: str = "same") -> Any:
-        def prepared(point: Tensor) -> Any:
+        def promoted(point: Tensor) -> Any:
             if not self.promote:
                 return fn(point)
-            with Promotion(self.copies, point if self.batch_buffers else None):
+            anchor = point if self.batch_buffers else None
+            with Promotion(self.copies, anchor, hides_float32=self.last_resort):
                 return fn(point)
 
+        @torch.enable_grad()  # The model may call autograd itself, which vmap does not allow.
+        def looped(point: Tensor) -> Any:
+            if self.last_resort and not (point.requires_grad and keeps_graph):
+                point = point.detach().requires_grad_()
+            ledger.count_evaluations(1)
+            return promoted(point)
+
+        keeps_graph, ledger = torch.is_grad_enabled(), current_ledger()
+        ledger.reserve_evaluations(len(x))
         with ExitStack() as stack:
             stack.enter_context(default_float64())
-            # Validation branches on values, which vmap forbids. `checks` covers what it would.
+            # Validation would raise for all points at once. `validity` covers what it would find.
             stack.enter_context(dist.util.validation_enabled(False))
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "There is a performance drop|Converting a tensor")
             if not self.vectorised:
-                return tree_map(lambda *rows: torch.stack(rows), *map(prepared, x))
-            return torch.vmap(prepared, randomness=randomness)(x)
+                return tree_map(lambda *rows: torch.stack(rows), *map(looped, x))
+            ledger.count_evaluations(1)  # If vmap refuses the model, that is all that it cost.
+            values = torch.vmap(promoted, randomness=randomness)(x)
+            ledger.count_evaluations(len(x) - 1)
+            return values
 
 
 def first_that_works(attempt: Callable[[Batcher], T]) -> tuple[Batcher, T]:
-    """Try ever more forgiving batchers. If all fail, raise what the last, plain loop raised."""
-    ladder = [Batcher(True, True), Batcher(True, True, True), Batcher(False, True)]
+    """Try ever more forgiving batchers. If all fail, raise what the plain loop raised."""
+    vectorised = [Batcher(True, True), Batcher(True, True, batch_buffers=True)]
     if torch.get_default_dtype() == torch.float64:
-        ladder.insert(0, Batcher(True, False))
-    for batcher in ladder[:-1]:
+        vectorised.insert(0, Batcher(True, False))
+    return _first_of([*vectorised, *_loops()], attempt)
+
+
+def map_in_loop(fn: Callable[[Tensor], Any], x: Tensor) -> Any:
+    """For a few points, or for a function that must see ordinary tensors."""
+    return _first_of(_loops(), lambda batcher: batcher.map(fn, x))[1]
+
+
+def _loops() -> list[Batcher]:
+    return [Batcher(False, True), Batcher(False, True, last_resort=True)]
+
+
+def _first_of(ladder: Sequence[Batcher], attempt: Callable[[Batcher], T]) -> tuple[Batcher, T]:
+    errors = []
+    for batcher in ladder:
         try:
             return batcher, attempt(batcher)
-        except ModelError:
+        except (ModelError, OutOfRuns):
             raise
-        except Exception:
-            continue
-    return ladder[-1], attempt(ladder[-1])
+        except Exception as error:
+            errors.append(error)
+    raise errors[-2]
 
 
 def map_in_chunks(

@@ -9,12 +9,15 @@ from pyro.distributions.util import broadcast_shape
 from torch import Tensor
 
 from ..errors import ModelError
-from .density import has_moving_support, parameter_checks, site_log_prob, site_mask
+from .batching import map_in_loop
+from .data import as_tensor
+from .density import counts, log_joint, or_masked, site_log_prob, site_mask
 from .layout import Layout
-from .program import Program, as_tensor
-from .promotion import Promotion, default_float64
+from .program import Program
 from .prototype import plates_of
 from .replay import Message, Replay
+from .supports import elementwise, has_tensor_bounds, support_of
+from .validity import parameter_checks, within_support
 
 
 def check_shape(msg: Message) -> None:
@@ -42,6 +45,8 @@ def check_shape(msg: Message) -> None:
 def check_observed(msg: Message, *, validate: bool) -> None:
     """Refuse observations that no value of the latents could make sense of."""
     name, fn, value = msg["name"], msg["fn"], torch.as_tensor(msg["value"])
+    if isinstance(fn, dist.Unit):  # A factor observes nothing.
+        return
     counted = site_mask(msg)
     broken = ~value.isfinite() & counted[(..., *[None] * fn.event_dim)]
     if broken.any():
@@ -61,47 +66,68 @@ def check_observed(msg: Message, *, validate: bool) -> None:
 
 def _fixed_support(fn: dist.Distribution) -> Any:
     try:
-        return None if has_moving_support(fn) else fn.support
+        return None if has_tensor_bounds(support := support_of(fn)) else support
     except (AttributeError, NotImplementedError):
         return None
 
 
 def explain_non_finite(program: Program, layout: Layout, x: Tensor, where: str) -> NoReturn:
     """Raise the most specific reason why the density or its gradient is not finite at `x`."""
-    point = x.detach().clone().requires_grad_()
-    run = _run(program, layout, point)
     remedy = "Check the data that feed it for NaN, or give the guide a start with init_loc_fn."
     for label, argument in program.named_inputs():
         if has_gaps(argument):
             remedy = (
-                f"The model's {label} holds NaN or infinite values. Drop or fill them, even in "
-                "rows that are masked out."
+                f"The model's {label} holds NaN, infinite or masked values. Drop or fill them, "
+                "even in rows that are masked out."
             )
-    for name, msg in run.sites.items():
-        if msg["infer"].get("_deterministic"):
-            continue
-        if msg["is_observed"]:
-            check_observed(msg, validate=False)
-        with default_float64(), Promotion():
-            log_prob = site_log_prob(run, name).sum()
-        if (fault := _invalid_parameter(msg)) is not None:
-            cause = fault
-        elif not log_prob.isfinite():
-            cause = f"its log density is {log_prob.item()}"
-            if (count := _count_on_edge(msg)) > 0:
-                cause = f"{count} observations lie exactly on the edge of its support"
-                remedy = "Move them just inside it, or choose a distribution that can reach it."
-        elif log_prob.requires_grad and not _gradient(log_prob, point).isfinite().all():
-            cause = "the gradient of its log density is not finite"
-        else:
-            continue
-        raise ModelError(f"Site {name!r} cannot be evaluated {where}: {cause}. {remedy}")
-    raise ModelError(f"The model has no finite log density {where}. {remedy}")
+
+    def explain(point: Tensor) -> NoReturn:
+        run = Replay(layout, point).run(program)
+        for name in (name for name, msg in run.sites.items() if counts(msg)):
+            if (fault := _fault(run, name, point, remedy)) is not None:
+                raise ModelError(f"Site {name!r} cannot be evaluated {where}: {fault}")
+        cause = ""
+        try:
+            with dist.util.validation_enabled(layout.has_own_densities):
+                log_joint(Replay(layout, point).run(program))
+        except ValueError as error:
+            cause = f" Pyro's validation says: {str(error).split(', but found')[0]}."
+        raise ModelError(f"The model has no finite log density {where}.{cause} {remedy}")
+
+    with torch.enable_grad():
+        try:
+            map_in_loop(explain, x.detach()[None].requires_grad_())
+        except (RuntimeError, TypeError):  # The model takes no gradients.
+            map_in_loop(explain, x.detach()[None])
+    raise AssertionError("Every path above raises.")
 
 
-def _run(program: Program, layout: Layout, x: Tensor) -> Replay:
-    with default_float64(), Promotion(), dist.util.validation_enabled(False):
-        return Replay(layout, x).run(program)
+def _fault(run: Replay, name: str, point: Tensor, remedy: str) -> str | None:
+    """What is wrong with one site, and what to do about it."""
+    msg = run.sites[name]
+    if msg["is_observed"]:
+        check_observed(msg, validate=False)
+    for parameter, constraint, valid in parameter_checks(msg["fn"], every=True):
+        if not or_masked(valid, msg).all() and not isinstance(msg["fn"], dist.Unit):
+            return f"its parameter {parameter!r} is outside {constraint}. {remedy}"
+    inside = within_support(msg["fn"], torch.as_tensor(msg["value"]))
+    if inside is not None and (count := int((~or_masked(inside, msg)).sum())):
+        return (
+            f"{count} of its values lie outside its support. Correct the data, or give the "
+            "latents that bound the support a prior which the data allow."
+        )
+    log_prob = site_log_prob(run, name).sum()
+    if not log_prob.isfinite() and (count := _count_on_edge(msg)):
+        return (
+            f"{count} observations lie exactly on the edge of its support. Move them just inside "
+            "it, or choose a distribution that can reach it."
+        )
+    if not log_prob.isfinite():
+        return f"its log density is {log_prob.item()}. {remedy}"
+    has_graph = point.requires_grad and log_prob.requires_grad
+    if has_graph and not _gradient(log_prob, point).isfinite().all():
+        return f"the gradient of its log density is not finite. {remedy}"
+    return None
 
 
 def _gradient(log_prob: Tensor, point: Tensor) -> Tensor:
@@ -117,17 +143,8 @@ def has_gaps(argument: Any) -> bool:
 
 def _count_on_edge(msg: Message) -> int:
     """Observations at a bound where the density is zero or infinite, such as 0 under a Beta."""
-    support = _fixed_support(msg["fn"])
-    while isinstance(support, dist.constraints.independent):
-        support = support.base_constraint
+    support = elementwise(_fixed_support(msg["fn"]))
     if not msg["is_observed"] or support is None or support.is_discrete:
         return 0
     low, high = (getattr(support, end, torch.nan) for end in ("lower_bound", "upper_bound"))
     return int(((msg["value"] == low) | (msg["value"] == high)).sum())
-
-
-def _invalid_parameter(msg: Message) -> str | None:
-    for name, constraint, valid in parameter_checks(msg, every=True):
-        if not valid:
-            return f"its parameter {name!r} is outside {constraint}"
-    return None

@@ -1,37 +1,39 @@
 """The log joint of a replayed run."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import pyro.distributions as dist
 import torch
-from pyro.distributions.util import scale_and_mask
+from pyro.distributions.util import scale_and_mask, sum_rightmost
 from pyro.ops.special import log_binomial
 from torch import Tensor
-from torch.distributions.constraints import is_dependent
 from torch.nn.functional import softplus
 
 from ..gaussian.families import LOG_2PI
 from .enumeration import Elimination
 from .replay import Message, Replay
-from .supports import has_tensor_bounds
-
-_SILENT_PARAMETERS = {"rate", "probs", "concentration", "concentration0", "concentration1"}
+from .validity import is_user_defined, parameter_checks, within_support
 
 
 def log_joint(run: Replay) -> Tensor:
     """The log density of the run's point, with enumerated sites summed out."""
     terms = [part.sum() for part in run.log_jacobians]
-    for msg in run.sites.values():
-        # With validation off, a negative rate or a probability above 1 still gives a number.
-        terms += [torch.where(valid, 0.0, -torch.inf) for _, _, valid in parameter_checks(msg)]
-    if run.layout.enumerated:
+    names = [name for name, msg in run.sites.items() if counts(msg)]
+    flags = [flag for name in names for flag in _parameter_flags(run.sites[name])]
+    if run.layout.enumerated:  # A value that one enumerated state rules out may suit another.
         terms.append(eliminate(run).log_density)
     else:
-        for name, msg in run.sites.items():
-            if msg["mask"] is not False and not msg["infer"].get("_deterministic"):
-                terms.append(_site_total(run, name))
-    return sum(terms[1:], terms[0]).double()
+        terms += [_site_total(run, name) for name in names]
+        flags += [flag for name in names for flag in _support_flags(run.sites[name])]
+    total = sum(terms[1:], terms[0]).double()
+    if not (flags := flags + run.validation):
+        return total
+    return total.where(torch.stack([flag.all() for flag in flags]).all(), -torch.inf)
+
+
+def counts(msg: Message) -> bool:
+    """Whether a site has any part in the log joint."""
+    return msg["mask"] is not False and not msg["infer"].get("_deterministic")
 
 
 def log_terms(run: Replay) -> Tensor:
@@ -39,19 +41,23 @@ def log_terms(run: Replay) -> Tensor:
     terms = list(run.log_jacobians)
     if run.layout.enumerated:
         terms.append(eliminate(run).log_density)
-    for name, msg in () if run.layout.enumerated else run.sites.items():
-        if msg["mask"] is not False and not msg["infer"].get("_deterministic"):
-            plain = not isinstance(msg["scale"], Tensor)
-            terms.append(msg["scale"] * (pointwise_log_prob if plain else site_log_prob)(run, name))
+    else:
+        terms += [pointwise_log_prob(run, name) for name, msg in run.sites.items() if counts(msg)]
     return torch.cat([term.double().flatten() for term in terms])
 
 
 def pointwise_log_prob(run: Replay, name: str) -> Tensor:
-    """`site_log_prob`, with a term for each row even where `.to_event` has joined them."""
-    msg = run.sites[name]
-    while isinstance(msg["fn"], dist.Independent) and msg["mask"] is None:
-        msg["fn"] = msg["fn"].base_dist
-    return site_log_prob(run, name)
+    """A site's share of the log joint for each row, even where `.to_event` has joined them."""
+    msg = run.sites[name] = by_row(run.sites[name])
+    return msg["scale"] * site_log_prob(run, name)
+
+
+def by_row(msg: Message) -> Message:
+    """The same site without its `.to_event`, unless a mask or a scale covers whole events."""
+    fn = msg["fn"]
+    while isinstance(fn, dist.Independent) and msg["mask"] is None:
+        fn = fn.base_dist
+    return msg if isinstance(msg["scale"], Tensor) and msg["scale"].dim() else {**msg, "fn": fn}
 
 
 def _site_total(run: Replay, name: str) -> Tensor:
@@ -64,7 +70,7 @@ def _site_total(run: Replay, name: str) -> Tensor:
         sd, residuals = fn.scale[(0,) * fn.scale.dim()], fn.loc - value
         constant = residuals.numel() * (sd.log() + LOG_2PI / 2)
         return -scale * (residuals.square().sum() / (2 * sd.square()) + constant)
-    return scale_and_mask(site_log_prob(run, name), scale).sum()
+    return scale_and_mask(_unchecked_log_prob(run, name), scale).sum()
 
 
 def eliminate(run: Replay) -> Elimination:
@@ -73,21 +79,42 @@ def eliminate(run: Replay) -> Elimination:
 
 def site_log_prob(run: Replay, name: str) -> Tensor:
     """A site's log probabilities: masked, but not scaled or summed."""
-    msg = run.sites[name]
+    msg, log_prob = run.sites[name], _unchecked_log_prob(run, name)
+    for flag in _parameter_flags(msg) + _support_flags(msg) if counts(msg) else ():
+        log_prob = log_prob.where(flag, -torch.inf)
+    return log_prob
+
+
+def _unchecked_log_prob(run: Replay, name: str) -> Tensor:
+    msg, recorded = run.sites[name], len(run.validation)
     fn, value = msg["fn"], torch.as_tensor(msg["value"])
     if name in run.layout.fillers:
         # A mask hides a NaN from the density, but not from its gradient.
         counted = site_mask(msg)[(..., *[None] * fn.event_dim)]
         value = torch.where(counted, value, run.layout.fillers[name])
-    if type(fn) is dist.Binomial:
-        log_prob = _binomial_log_prob(fn, value)
-    else:
-        log_prob = fn.log_prob(value, *msg["args"], **msg["kwargs"])
-    if msg["is_observed"] and has_moving_support(fn):
-        # With validation off, many distributions give a finite number outside their support.
-        inside = fn.support.check(value) | ~site_mask(msg)
-        log_prob = torch.where(inside, log_prob, -torch.inf)
+    log_prob = _log_prob(fn, value, *msg["args"], **msg["kwargs"])
+    if len(run.validation) > recorded and not is_user_defined(fn):
+        del run.validation[recorded:]  # Our own checks cover it, and they know of masks.
     return scale_and_mask(log_prob, mask=msg["mask"])
+
+
+def _log_prob(fn: Any, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if type(fn) is dist.Independent:
+        return sum_rightmost(_log_prob(fn.base_dist, value), fn.reinterpreted_batch_ndims)
+    if type(fn) is dist.MixtureSameFamily:
+        return _mixture_log_prob(fn, value)
+    if type(fn) is dist.Binomial:
+        return _binomial_log_prob(fn, value)
+    return fn.log_prob(value, *args, **kwargs)
+
+
+def _mixture_log_prob(fn: dist.MixtureSameFamily, value: Tensor) -> Tensor:
+    """The components may have different supports, so each one needs its own check."""
+    components, value = fn.component_distribution, value.unsqueeze(-1 - fn.event_dim)
+    log_probs = _log_prob(components, value)
+    if (inside := within_support(components, value)) is not None:
+        log_probs = log_probs.where(inside, -torch.inf)
+    return (log_probs + fn.mixture_distribution.logits.log_softmax(-1)).logsumexp(-1)
 
 
 def _binomial_log_prob(fn: dist.Binomial, k: Tensor) -> Tensor:
@@ -96,30 +123,26 @@ def _binomial_log_prob(fn: dist.Binomial, k: Tensor) -> Tensor:
     return k * logits - n * softplus(logits, threshold=40) + log_binomial(n, k.to(n))
 
 
-def parameter_checks(msg: Message, *, every: bool = False) -> Iterator[tuple[str, Any, Tensor]]:
-    """Each parameter of an unmasked site, its constraint, and whether it meets that.
-
-    Without `every`, only those whose faults would not make the density NaN anyway.
-    """
-    fn = msg["fn"]
-    while isinstance(fn, dist.Independent):
-        fn = fn.base_dist
-    if msg["mask"] is not None or isinstance(fn, dist.MaskedDistribution):
-        return
-    for name, constraint in getattr(fn, "arg_constraints", {}).items():
-        value, wanted = vars(fn).get(name), every or name in _SILENT_PARAMETERS
-        if wanted and isinstance(value, Tensor) and not is_dependent(constraint):
-            yield name, constraint, constraint.check(value).all()
+def _parameter_flags(msg: Message) -> list[Tensor]:
+    return [or_masked(check.valid, msg) for check in parameter_checks(msg["fn"])]
 
 
-def has_moving_support(fn: dist.Distribution) -> bool:
-    try:
-        return fn.support is not None and has_tensor_bounds(fn.support)
-    except (AttributeError, NotImplementedError):
-        return False
+def _support_flags(msg: Message) -> list[Tensor]:
+    """A latent lies in its support by construction. An observed value may not."""
+    if not msg["is_observed"]:
+        return []
+    inside = within_support(msg["fn"], torch.as_tensor(msg["value"]))
+    return [] if inside is None else [or_masked(inside, msg)]
+
+
+def or_masked(valid: Tensor, msg: Message) -> Tensor:
+    """Flags over a site's batch, with those of its masked-out entries set."""
+    return valid if msg["mask"] is None else valid | ~torch.as_tensor(msg["mask"])
 
 
 def site_mask(msg: Message) -> Tensor:
     """Which entries of the batch shape count, by `poutine.mask` and by `Distribution.mask`."""
-    mask = torch.as_tensor(True if msg["mask"] is None else msg["mask"])
-    return mask & msg["fn"]._mask if isinstance(msg["fn"], dist.MaskedDistribution) else mask
+    mask, fn = torch.as_tensor(True if msg["mask"] is None else msg["mask"]), msg["fn"]
+    while isinstance(fn, dist.MaskedDistribution):
+        mask, fn = mask & fn._mask, fn.base_dist
+    return mask

@@ -7,7 +7,7 @@ from pyro import poutine
 from torch import Tensor
 
 from ..errors import ModelError
-from .batching import Batcher
+from .batching import map_in_loop
 from .density import log_joint, site_mask
 from .layout import Layout
 from .program import Program
@@ -28,11 +28,11 @@ def mark_moving_supports(program: Program, layout: Layout, x: Tensor) -> Layout:
 
     def centres(point: Tensor) -> list[Tensor]:
         run = Replay(layout, point).run(program, until=suspects)
-        supports = {name: run.sites[name]["fn"].support for name in suspects}
+        supports = {name: layout.sites[name].support_in(run.sites[name]["fn"]) for name in suspects}
         return [bijection(supports[n])(torch.ones_like(run.unconstrained[n])) for n in suspects]
 
     with torch.enable_grad(), poutine.block():
-        pairs = Batcher(vectorised=False, promote=True).map(centres, torch.stack([x, _nearby(x)]))
+        pairs = map_in_loop(centres, torch.stack([x, _nearby(x)]))
     sites = dict(layout.sites)
     for name, pair in zip(suspects, pairs):
         if pair.shape[1:] != sites[name].shape:
@@ -62,7 +62,7 @@ def mark_simulated(program: Program, layout: Layout, x: Tensor) -> Layout:
     row = layout.rehearsal(x)
     other = torch.cat([x, _nearby(row[len(x) :])])
     with torch.enable_grad(), poutine.block():
-        pairs = Batcher(vectorised=False, promote=True).map(values, torch.stack([row, other]))
+        pairs = map_in_loop(values, torch.stack([row, other]))
     changed = {name for name, pair in pairs.items() if not torch.equal(*pair)}
     if bounded := sorted(changed & layout.sites.keys()):
         raise ModelError(
@@ -101,5 +101,5 @@ def _slope_without_jacobians(program: Program, layout: Layout, x: Tensor) -> Ten
 
     points = _nearby(x)[None].requires_grad_()
     with torch.enable_grad(), poutine.block():
-        value = Batcher(vectorised=False, promote=True).map(density, points)
+        value = map_in_loop(density, points)
         return torch.autograd.grad(value.sum(), points)[0][0]

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..gaussian.families import Gaussian
+from ..errors import ModelError
+from ..gaussian.families import DiagonalGaussian, Gaussian
+from .seeding import seeded
 from .target import Target
 
 LINES = 2
@@ -11,6 +13,7 @@ NODES = 5
 ZOOMS = 5
 # The largest error allowed in a whitened slope, which is about the error it causes in a mean.
 TOLERANCE = 0.02
+START_SD = 0.01
 
 
 def has_true_gradients(target: Target, q: Gaussian) -> bool:
@@ -33,6 +36,20 @@ def has_true_gradients(target: Target, q: Gaussian) -> bool:
         start = nodes[torch.arange(LINES), errors.argmax(1)]
     # At a kink, the difference still lies between the slopes on either side.
     return not (errors > tolerance + bends).any()
+
+
+def has_true_gradients_near(target: Target, x: Tensor) -> bool:
+    """The same before anything is known of the posterior's scale."""
+    with seeded(0):
+        return has_true_gradients(target, DiagonalGaussian(x, torch.full_like(x, START_SD)))
+
+
+def wrong_gradients() -> ModelError:
+    return ModelError(
+        "The model's gradients are missing or wrong, as after .detach(), .item() or .numpy() or at "
+        "a jump, so this loss would ignore part of it. Use fit(model) with no loss= or optim=, or "
+        "use ScoreELBO."
+    )
 
 
 def _mismatch(target: Target, nodes: Tensor, along: Tensor, length: float) -> tuple[Tensor, Tensor]:

@@ -5,16 +5,18 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 from pyro.distributions.util import broadcast_shape
+from pyro.infer.autoguide import init_to_sample
 from torch import Tensor
 
-from ..errors import ModelError
+from ..errors import CheckpointError, ModelError, SimulatorError
 from .checks import check_observed, check_shape
 from .density import site_mask
 from .dependence import drop_masked_entries, mark_moving_supports, mark_simulated
-from .layout import Layout, Site
+from .layout import Call, Layout, Site
 from .program import Program
 from .prototype import (
     InitFn,
+    Prototype,
     depth_of,
     is_derived,
     is_enumerated,
@@ -24,7 +26,11 @@ from .prototype import (
     prototype,
 )
 from .replay import Message
-from .supports import bijection
+from .supports import bijection, support_of
+from .validity import is_user_defined
+
+# A model gets up to this many first runs whose outputs all differ in shape.
+MAX_SHAPES = 8
 
 
 def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[Layout, Tensor]:
@@ -32,16 +38,17 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
 
     Given `dim`, the model is read only as far as the site that brings its latents to that size.
     """
-    messages, start = prototype(program, init_fn, dim)
-    drawn = {f.name: f for m in messages.values() for f in plates_of(m) if f.name in start.drawn}
+    (messages, drawing, needs_graph, has_promoted), calls = _first_run(program, init_fn, dim)
+    drawn = {f.name: f for m in messages.values() for f in plates_of(m) if f.name in drawing}
     frames = {name: plates_of(msg) for name, msg in messages.items()}
     local = [name for name, msg in messages.items() if is_latent(msg) and is_subsampled(msg)]
-    if start.calls:
+    has_local_latents = bool(local)
+    if calls:
         local += [name for name, msg in messages.items() if drawn and is_subsampled(msg)]
     if local:
-        program = program.on_all_rows()
+        program = program.on_all_rows(even_given=has_local_latents)
         try:
-            messages, start = prototype(program, init_fn, dim)
+            messages = prototype(program, init_fn, dim, calls).sites
         except (RuntimeError, ValueError, IndexError) as error:
             raise ModelError(
                 f"Site {local[0]!r} is in a subsampled plate, and the model fails when "
@@ -55,21 +62,35 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
             "unknown with pyro.sample(name, prior)."
         )
     observed = {n: m for n, m in messages.items() if m["is_observed"] and not is_derived(m)}
-    for msg in observed.values():
+    for name, msg in observed.items():
         check_shape(msg)
-        check_observed(msg, validate=dist.is_validation_enabled())
-    starts = {name: _unconstrain(msg) for name, msg in latents.items()}
+        try:
+            check_observed(msg, validate=dist.is_validation_enabled())
+        except ModelError:
+            # What is computed from the latents, such as a residual, may be valid elsewhere.
+            elsewhere = prototype(program, init_to_sample, dim, []).sites[name]["value"]
+            if elsewhere.isclose(msg["value"], 0, 0, equal_nan=True).all():
+                raise
+    declared = program.declared_supports
+    supports = {n: m["fn"].support if declared else support_of(m["fn"]) for n, m in latents.items()}
+    starts = {name: _unconstrain(msg, supports[name]) for name, msg in latents.items()}
     values = [torch.as_tensor(msg["value"]) for msg in [*latents.values(), *observed.values()]]
     layout = Layout(
-        sites={n: _site(m, starts[n], frames.get(n, plates_of(m))) for n, m in latents.items()},
+        sites={
+            name: _site(msg, starts[name], supports[name], frames.get(name, plates_of(msg)))
+            for name, msg in latents.items()
+        },
         derived={n: m["value"].shape for n, m in messages.items() if is_derived(m)},
         enumerated=tuple(name for name, msg in messages.items() if is_enumerated(msg)),
         fillers={n: filler for n, m in observed.items() if (filler := _filler(m)) is not None},
         minibatches=tuple(frame for frame in drawn.values() if frame.size != frame.full_size),
-        calls=tuple(start.calls),
+        calls=tuple(calls),
         num_observed=sum(torch.as_tensor(msg["value"]).numel() for msg in observed.values()),
         plate_depth=max(depth_of(msg) for msg in messages.values()),
         dtype=max((v.dtype for v in values if v.is_floating_point()), key=lambda t: t.itemsize),
+        has_own_densities=any(_is_hand_made(msg["fn"]) for msg in messages.values()),
+        needs_graph=needs_graph,
+        needs_promotion=has_promoted or any(v.dtype == torch.float32 for v in values),
     )
     layout = mark_moving_supports(program, layout, _flatten(layout, starts))
     layout = drop_masked_entries(program, layout, latents, _flatten(layout, starts))
@@ -77,8 +98,35 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
     return layout, _flatten(layout, starts)
 
 
-def _unconstrain(msg: Message) -> Tensor:
-    name, fn, value = msg["name"], msg["fn"], msg["value"]
+def _first_run(program: Program, init_fn: InitFn, dim: int | None) -> tuple[Prototype, list[Call]]:
+    """A model that fails after a simulator gets another run, in case that one was cut short."""
+    seen: list[Any] = []
+    while True:
+        calls: list[Call] = []
+        try:
+            first = prototype(program, init_fn, dim, calls, afresh=bool(seen))
+            for msg in first.sites.values() if calls else ():
+                if msg["is_observed"] and not is_derived(msg):
+                    check_shape(msg)
+            return first, calls
+        except (SimulatorError, CheckpointError):
+            raise
+        except (RuntimeError, ValueError, LookupError) as error:
+            shapes = [call.outputs.shapes for call in calls]
+            if not calls or shapes in seen or len(seen) == MAX_SHAPES:
+                if calls:
+                    error.add_note(f"The model's simulators had returned the shapes {shapes}.")
+                raise
+            seen.append(shapes)
+
+
+def _is_hand_made(fn: Any) -> bool:
+    # A GammaGaussianHMM does not keep the distributions that it is built from.
+    return isinstance(fn, dist.Unit | dist.GammaGaussianHMM) or is_user_defined(fn)
+
+
+def _unconstrain(msg: Message, support: Any) -> Tensor:
+    name, fn, value = msg["name"], msg["fn"], msg["value"].detach()
     shape = fn.batch_shape + fn.event_shape
     try:
         value = value.expand(shape)
@@ -87,18 +135,18 @@ def _unconstrain(msg: Message) -> Tensor:
             f"Site {name!r} has shape {tuple(shape)}, but init_loc_fn gave it a value of shape "
             f"{tuple(value.shape)}."
         ) from None
-    start = bijection(fn.support).inv(value.double())
+    start = bijection(support).inv(value.double()).detach()
     if not start.isfinite().all() and getattr(msg["value"], "_pyro_custom_init", True):
         raise ModelError(f"Site {name!r} starts outside its support. Correct its init_loc_fn.")
     # The median of a very diffuse prior can round to the edge of its support.
     return start.nan_to_num(0.0, 0.0, 0.0)
 
 
-def _site(msg: Message, start: Tensor, frames: tuple[Any, ...]) -> Site:
+def _site(msg: Message, start: Tensor, support: Any, frames: tuple[Any, ...]) -> Site:
     fn, value = msg["fn"], msg["value"]
     dtype = value.dtype if value.is_floating_point() else torch.get_default_dtype()
     shape = torch.Size(fn.batch_shape + fn.event_shape)
-    return Site(msg["name"], shape, start.shape, fn.event_dim, dtype, fn.support, frames)
+    return Site(msg["name"], shape, start.shape, fn.event_dim, dtype, support, frames)
 
 
 def _filler(msg: Message) -> Tensor | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Transform, constraints
 
 from ..simulators.signature import Signature
-from .supports import is_real
+from .supports import Image, elementwise, is_real, support_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +51,10 @@ class Site:
     def size(self) -> int:
         positions = self.positions
         return math.prod(self.unconstrained_shape) if positions is None else len(positions)
+
+    def support_in(self, fn: Any) -> constraints.Constraint:
+        """The support in one run of the model, in which the site has this distribution."""
+        return support_of(fn) if isinstance(elementwise(self.support), Image) else fn.support
 
     def unflatten(self, part: Tensor) -> Tensor:
         batch = part.shape[:-1]
@@ -114,6 +118,12 @@ class Layout:
     plate_depth: int = 0
     dtype: torch.dtype = torch.float64
     """The widest type among the model's latents and observations."""
+    has_own_densities: bool = False
+    """Whether the model computes densities itself, in a factor or a distribution of its own."""
+    needs_graph: bool = False
+    """Whether the model calls autograd itself."""
+    needs_promotion: bool = False
+    """Whether it has float32 numbers, or converts a masked array."""
 
     @cached_property
     def sizes(self) -> list[int]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from ..errors import ModelError
 from .batching import Batcher, first_that_works
+from .layout import Layout
 
 # Numbers in a chunk's largest tensor. Elementwise work is fastest while that stays in cache.
 CACHED_NUMBERS = 2**18
@@ -19,6 +19,7 @@ REUSED_NUMBERS = 4_100_000
 MAX_NUMBERS = 2**26
 # Starting one tensor operation takes as long as computing about this many numbers.
 OPERATION_WORK = 2**11
+TYPICAL_OPERATIONS = 16
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,17 @@ class Plan:
     """Whether a run draws random numbers, as a minibatch or dropout does."""
     subsampled: tuple[str, ...]
     """The plates that cover only some of their rows."""
+    validates: bool = False
+    """Whether runs record Pyro's own validation, for the densities that the model computes."""
 
     def affordable(self, work: int, most: int) -> int:
         """The largest power of two of points that stays within `work`."""
         return min(2 ** (work // self.work).bit_length() // 2, most)
 
 
-def make_plan(at_point: Callable[[Tensor], Tensor], x: Tensor, last_run: Mapping[str, Any]) -> Plan:
+def make_plan(
+    at_point: Callable[[Tensor], Tensor], x: Tensor, last_run: Mapping[str, Any], layout: Layout
+) -> Plan:
     """Run the log joint on two copies of `x`, and measure what autograd keeps."""
     points = x.detach().expand(2, -1).clone().requires_grad_()
     own: list[int] = []
@@ -51,16 +56,26 @@ def make_plan(at_point: Callable[[Tensor], Tensor], x: Tensor, last_run: Mapping
         (own if saved.requires_grad else shared).append(saved.numel())
         return saved.detach()
 
+    @torch.enable_grad()
     def attempt(batcher: Batcher) -> None:
+        if layout.needs_promotion and not batcher.promote:
+            raise TypeError("The model would run, but not on its data as they are meant.")
+        if layout.needs_graph:  # Values alone must work too.
+            with torch.no_grad():
+                batcher.map(at_point, points[:1].detach())
         own.clear()
-        with torch.enable_grad(), saved_tensors_hooks(measure, lambda saved: saved):
-            batcher.map(at_point, points)
+        try:
+            with saved_tensors_hooks(measure, lambda saved: saved):
+                batcher.map(at_point, points)
+        except RuntimeError as error:
+            if "saved tensor hooks" not in str(error):
+                raise
+            batcher.map(at_point, points)  # `torch.func` cannot be measured in that way.
+            own[:] = [2 * layout.num_observed] * TYPICAL_OPERATIONS
 
     before = torch.get_rng_state()
     try:
         batcher, _ = first_that_works(attempt)
-    except ModelError:
-        raise
     except (RuntimeError, TypeError):
         points = points.detach()
         batcher, _ = first_that_works(attempt)
@@ -71,7 +86,7 @@ def make_plan(at_point: Callable[[Tensor], Tensor], x: Tensor, last_run: Mapping
     # Each chunk reads the shared data again, so large data call for larger chunks.
     chunk = min(max(CACHED_NUMBERS, max(shared, default=0) // 16), REUSED_NUMBERS) // largest
     chunk = max(1, min(chunk, MAX_NUMBERS // (2 * work)))
-    overhead = OPERATION_WORK * (len(own) + 16)
+    overhead = OPERATION_WORK * (len(own) + TYPICAL_OPERATIONS)
     work = work if batcher.vectorised else work + overhead // 2
     subsampled = last_run["subsampled"]
     return Plan(batcher, chunk, work, overhead, points.requires_grad, is_random, subsampled)

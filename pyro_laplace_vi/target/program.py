@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import pyro
-import torch
 from pyro.poutine.messenger import Messenger
 from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map
+
+from .data import as_tensor, signature_of
 
 Model = Callable[..., Any]
 
@@ -19,6 +19,13 @@ class Program:
     model: Model
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
+    declared_supports: bool = False
+    """Whether to take a transformed prior's support as torch declares it, as format 1 did."""
+    signature: list[tuple[Any, ...]] = field(init=False)
+    """For each input as it was at the call, its shape and what changes whenever it does."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "signature", [signature_of(value) for value in self.inputs()])
 
     def __call__(self) -> Any:
         return self.model(*self.args, **self.kwargs)
@@ -31,26 +38,20 @@ class Program:
             for path, leaf in tree_flatten_with_path(argument)[0]:
                 yield f"argument {position!r}{''.join(map(str, path))}", leaf
 
-    def signature(self) -> list[tuple[Any, ...]]:
-        """For each input, its shape and what changes whenever it does."""
-        return [
-            (type(value), value)
-            if isinstance(value, bool | int | float | str | None)
-            else (getattr(value, "shape", None), id(value), getattr(value, "_version", None))
-            for value in self.inputs()
-        ]
-
     def is_same_data(self, other: "Program") -> bool:
-        return self.signature() == other.signature()
+        return self.signature == other.signature
 
     def with_tensors(self) -> "Program":
         """The same program with NumPy and pandas arguments as tensors."""
         args, kwargs = tree_map(as_tensor, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
-    def on_all_rows(self) -> "Program":
-        """The same program with subsampling turned off."""
-        return replace(self, model=_OnAllRows(self.model))
+    def on_all_rows(self, *, even_given: bool = False) -> "Program":
+        """The same program, with no plate drawing a minibatch.
+
+        Rows that the model passes as `subsample` may be a training set, so by default they stay.
+        """
+        return replace(self, model=_OnAllRows(self.model, even_given))
 
     def before_simulators(self) -> "Program":
         """The same program, with what it observes after its first simulator call masked out."""
@@ -75,32 +76,23 @@ class _MaskAfterSimulator(Messenger):
             msg["mask"] = False
 
 
-def as_tensor(value: Any) -> Any:
-    """A numeric array as a tensor, sharing memory where it can. Anything else is unchanged."""
-    if isinstance(value, torch.Tensor | np.generic) or not hasattr(value, "__array__"):
-        return value
-    array = np.asarray(value)
-    if array.dtype.kind not in "biuf":
-        return value
-    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
-
-
 @dataclass(frozen=True)
 class _OnAllRows:
     model: Model
+    even_given: bool = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _whole_plates():
+        with _whole_plates(self.even_given):
             return self.model(*args, **kwargs)
 
 
 @contextmanager
-def _whole_plates() -> Iterator[None]:
+def _whole_plates(even_given: bool) -> Iterator[None]:
     # No handler can do this: a plate checks the indices it is handed against its subsample_size.
     original = pyro.plate._subsample
 
     def whole(name: str, size: int | None, _size: Any, indices: Any, *rest: Any) -> Any:
-        keep = indices is not None and len(indices) == size
+        keep = indices is not None and (len(indices) == size or not even_given)
         return original(name, size, None, indices if keep else None, *rest)
 
     pyro.plate._subsample = staticmethod(whole)

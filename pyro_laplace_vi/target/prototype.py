@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyro.distributions as dist
 import torch
@@ -13,77 +13,111 @@ from pyro.infer.autoguide.initialization import InitMessenger, init_to_median, i
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from ..errors import CheckpointError, ModelError, SimulatorError
+from ..errors import CheckpointError, ModelError, SimulatorError, SimulatorStopped
 from ..simulators.ledger import OutOfRuns, current_ledger
 from ..simulators.signature import Signature
 from .batching import NUMERICAL_ERRORS
+from .data import as_tensor, observe
 from .layout import Call
-from .program import Program, as_tensor
+from .program import Program
 from .promotion import Promotion
 from .replay import Finished, Message
-from .supports import bijection
+from .supports import bijection, support_of
 
 InitFn = Callable[[Message], Tensor]
 
 START_ATTEMPTS = 60
 
 
+class Prototype(NamedTuple):
+    sites: dict[str, Message]
+    drawn: set[str]
+    """The plates that draw their own rows."""
+    needs_graph: bool
+    needs_promotion: bool
+
+
 def prototype(
-    program: Program, init_fn: InitFn, dim: int | None
-) -> tuple[dict[str, Message], "_Start"]:
-    """Run the model once, in its own dtype, and return its sample sites and what watched it."""
-    failure: Exception | None = None
-    for attempt in range(START_ATTEMPTS):
-        # A random start may be one that the model cannot take. Later ones range more widely.
-        start = _Start(
-            init_to_sample if attempt > 1 and init_fn is init_to_median else init_fn, dim
-        )
-        try:
-            with (
-                suppress(Finished),
-                warnings.catch_warnings(),
-                torch.no_grad(),
-                dist.util.validation_enabled(False),
-                Promotion(),
-                poutine.block(expose_types=["param"]),
-                poutine.trace() as tracer,
-                start,
-            ):
-                warnings.filterwarnings("ignore", "Singular sample")  # Wishart's, on valid draws.
-                program()
-            break
-        except (*NUMERICAL_ERRORS, SimulatorError) as error:
-            failure = error
-            if isinstance(error, ModelError | CheckpointError) or attempt == START_ATTEMPTS - 1:
+    program: Program, init_fn: InitFn, dim: int | None, calls: list[Call], *, afresh: bool = False
+) -> Prototype:
+    """Run the model once, in its own dtype.
+
+    :param calls: Is filled with the simulator calls, even if the model fails after them.
+    :param afresh: Whether simulators must run even where they have run before.
+    """
+    errors: list[Exception] = []
+    failure = Exception()
+    # A model that calls autograd needs a graph, and some modules need their dtypes to agree.
+    for with_graph, hides_float32 in [(False, False), (True, False), (True, True)]:
+        for attempt in range(START_ATTEMPTS):
+            # A random start may be one that the model cannot take. Later ones range more widely.
+            is_wide = (attempt > 1 or afresh) and init_fn is init_to_median
+            start = _Start(init_to_sample if is_wide else init_fn, dim, program, with_graph)
+            calls.clear()
+            start.calls, start.afresh = calls, afresh
+            try:
+                promotion = Promotion(hides_float32=hides_float32)
+                with torch.set_grad_enabled(with_graph), promotion:
+                    sites = _sites(program, start)
+                has_promoted = promotion.copies.has_widened or promotion.has_unmasked
+                return Prototype(sites, start.drawn, with_graph, has_promoted)
+            except (ModelError, CheckpointError, SimulatorStopped):
                 raise
-        except OutOfRuns:
-            raise failure or SimulatorError(
-                "max_runs is too small for one run of the model."
-            ) from None
+            except OutOfRuns as error:
+                raise failure if attempt else error from None
+            except (*NUMERICAL_ERRORS, SimulatorError) as error:
+                failure = error
+            except RuntimeError as error:
+                failure = error
+                break
+        if start.has_simulated:  # Each further try would cost runs.
+            raise failure
+        errors.append(failure)
+    raise errors[0]
+
+
+def _sites(program: Program, start: "_Start") -> dict[str, Message]:
+    with (
+        suppress(Finished),
+        warnings.catch_warnings(),
+        dist.util.validation_enabled(False),
+        poutine.block(expose_types=["param"]),
+        poutine.trace() as tracer,
+        start,
+    ):
+        warnings.filterwarnings("ignore", "Singular sample")  # Wishart's, on valid draws.
+        current_ledger().count_evaluations(1)
+        program()
     nodes = tracer.trace.nodes.items()
-    sites = {n: msg for n, msg in nodes if msg["type"] == "sample" and not site_is_subsample(msg)}
-    return sites, start
+    return {n: msg for n, msg in nodes if msg["type"] == "sample" and not site_is_subsample(msg)}
 
 
 class _Start(InitMessenger):
     """Applies an init function, also to sites that cannot be sampled."""
 
-    def __init__(self, init_fn: InitFn, dim: int | None) -> None:
+    def __init__(
+        self, init_fn: InitFn, dim: int | None, program: Program, with_graph: bool
+    ) -> None:
         super().__init__(init_fn)
         self.missing = math.inf if dim is None else dim
+        self.program, self.with_graph = program, with_graph
         self.calls: list[Call] = []
         self.drawn: set[str] = set()
+        self.afresh = self.has_simulated = False
+
+    def support_of(self, msg: Message) -> Any:
+        return msg["fn"].support if self.program.declared_supports else support_of(msg["fn"])
 
     def _pyro_simulate(self, msg: Message) -> None:
         simulator, inputs = msg["args"]
-        signature = Signature.of_inputs(inputs)
-        if (known := current_ledger().example(len(self.calls))) is not None:
-            outputs, example = known
-            msg.update(value=outputs.tensors(example.clone()), stop=True)
-        else:
-            msg.update(value=simulator.run_directly(inputs), stop=True)
-            flat = torch.cat([value.double().reshape(1, -1) for value in inputs], -1)
-            outputs, (example,) = simulator.run(signature, flat)
+        signature, self.has_simulated = Signature.of_inputs(inputs), True
+        if (known := current_ledger().example(len(self.calls))) is None:
+            with torch._C.DisableTorchFunction():  # The solver must not be promoted.
+                known = simulator.run_once(inputs, afresh=self.afresh)
+        outputs, example = known
+        is_wide = any(value.dtype == torch.float64 for value in inputs)
+        dtype = torch.float64 if is_wide else torch.get_default_dtype()
+        msg.update(value=outputs.tensors(example.to(dtype, copy=True)), stop=True)
         self.calls.append(Call(signature, outputs, example))
 
     def _pyro_sample(self, msg: Message) -> None:
@@ -91,51 +125,56 @@ class _Start(InitMessenger):
             raise Finished
         if site_is_subsample(msg) and msg["value"] is None:
             self.drawn.add(msg["name"])
+        if msg["is_observed"]:
+            observe(msg)
         if msg["value"] is not None or site_is_subsample(msg):
             msg["value"] = as_tensor(msg["value"])
             return
-        fn = msg["fn"]
-        if fn.support.is_discrete or isinstance(fn, dist.Delta):
+        fn, support = msg["fn"], self.support_of(msg)
+        if support.is_discrete or isinstance(fn, dist.Delta):
             return  # A reparameteriser may yet replace the site, so it is judged later.
         try:
-            value = self.init_fn(msg)
+            with torch.no_grad():
+                value = self.init_fn(msg)
         except NotImplementedError:
             value = None
-        if value is None and _can_unconstrain(fn):
-            transform = bijection(fn.support)
+        if value is None and _can_unconstrain(support):
+            transform = bijection(support)
             value = transform(torch.zeros(transform.inverse_shape(fn.batch_shape + fn.event_shape)))
             value._pyro_custom_init = False
         elif value is not None and not isinstance(value, Tensor):
             value = torch.as_tensor(value, dtype=torch.get_default_dtype())
+        if self.with_graph and value is not None:
+            value = value.detach().requires_grad_()
         msg["value"] = value
 
     def _pyro_post_sample(self, msg: Message) -> None:
         if is_latent(msg) and not site_is_subsample(msg):
-            _check_latent(msg)
-            self.missing -= bijection(msg["fn"].support).inv(msg["value"]).numel()
+            _check_latent(msg, support := self.support_of(msg))
+            self.missing -= bijection(support).inv(msg["value"]).numel()
 
 
-def _check_latent(msg: Message) -> None:
+def _check_latent(msg: Message, support: Any) -> None:
     name, fn = msg["name"], msg["fn"]
     if isinstance(fn, dist.Delta):
         raise ModelError(f"Site {name!r} is an unobserved Delta. Use pyro.deterministic for it.")
-    if fn.support.is_discrete:
+    if support.is_discrete:
         remedy = (
             'mark it with infer={"enumerate": "parallel"} to sum it out'
             if fn.has_enumerate_support
             else "its support cannot be enumerated, so sum it out by hand or make it continuous"
         )
         raise ModelError(f"Site {name!r} is a discrete latent. Observe it with obs=; or {remedy}.")
-    if not _can_unconstrain(fn):
+    if not _can_unconstrain(support):
         raise ModelError(
-            f"Site {name!r} has support {fn.support}, which has no map to unconstrained space. "
+            f"Site {name!r} has support {support}, which has no map to unconstrained space. "
             "Express it through other sites, for example with poutine.reparam."
         )
 
 
-def _can_unconstrain(fn: dist.Distribution) -> bool:
+def _can_unconstrain(support: Any) -> bool:
     try:
-        bijection(fn.support)
+        bijection(support)
     except NotImplementedError:
         return False
     return True

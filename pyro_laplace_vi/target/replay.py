@@ -11,9 +11,10 @@ from torch import Tensor
 
 from ..errors import ModelError
 from ..simulators.signature import Signature
+from .data import as_tensor, observe
 from .enumeration import Enumerate
 from .layout import Layout, Site
-from .program import Program, as_tensor
+from .program import Program
 from .supports import bijection, is_real
 
 Message = dict[str, Any]
@@ -50,6 +51,10 @@ class Replay(Messenger):
         self.params: dict[str, Tensor] = {}
         self.indices = dict(indices or {})
         self.subsampled: list[str] = []
+        self.given_rows: dict[str, Tensor] = {}
+        """The indices that the model itself passes as a plate's `subsample`."""
+        self.validation: list[Tensor] = []
+        """What Pyro's validation found, if it was recorded."""
         self.log_jacobians: list[Tensor] = []
         self.wanted: set[str] | None = None
 
@@ -85,10 +90,12 @@ class Replay(Messenger):
             return
         name = msg["name"]
         if site_is_subsample(msg):
-            if msg["value"] is None and len(self.indices.get(name, ())) == msg["fn"].subsample_size:
+            if msg["value"] is not None:
+                msg["value"] = self.given_rows[name] = torch.as_tensor(as_tensor(msg["value"]))
+            elif len(self.indices.get(name, ())) == msg["fn"].subsample_size:
                 msg["value"] = self.indices[name]
         elif msg["is_observed"]:
-            msg["value"] = as_tensor(msg["value"])
+            observe(msg)
         elif name in self.layout.sites:
             msg["value"] = self._constrain(self.layout.sites[name], msg)
         elif self.discrete is not None and name in self.discrete:
@@ -138,9 +145,9 @@ class Replay(Messenger):
                 f"Site {site.name!r} had shape {tuple(site.shape)} when the guide was set up and "
                 f"has {tuple(fn.shape())} now. Make a new guide for data of a new size."
             )
-        if is_real(fn.support):
+        if is_real(support := site.support_in(fn)):
             return unconstrained
-        transform = bijection(fn.support)
+        transform = bijection(support)
         value = transform(unconstrained)
         self.log_jacobians.append(weight * site.log_jacobian(transform, unconstrained, value))
         return value

@@ -3,15 +3,16 @@
 import copy
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ..errors import ModelError
-from ..simulators.ledger import current_ledger
+from ..errors import CheckpointError, ModelError, SimulatorError
 from ..simulators.signature import Signature
 from ..simulators.simulator import Simulator
 from .batching import NUMERICAL_ERRORS
@@ -22,9 +23,14 @@ from .plan import Plan, make_plan
 from .program import Program
 from .replay import Replay
 from .seeding import seeded
+from .validity import recorded_validation
 
 Solver = Callable[[int, Simulator, Signature, Tensor], tuple[Tensor, Tensor]]
 """Answers a model's n-th simulator call for rows of inputs, with outputs and log weights."""
+
+
+class OutputsChanged(SimulatorError):
+    """Most runs have another shape than the first one had."""
 
 
 def run_simulator(
@@ -58,8 +64,6 @@ class Target:
         self.program = program.on_all_rows() if layout.calls and layout.minibatches else program
         self.layout, self.example = layout, x.detach()
         self.solver: Solver = run_simulator
-        self.is_metered = False
-        """Whether each evaluation counts as a run, as in a black box with no `Simulator`."""
         self.difference_steps: Tensor | None = None
         """If set, gradients come from differences with these steps, and not from autograd."""
         self.extra_params: dict[str, Tensor] = {}
@@ -69,9 +73,17 @@ class Target:
         self.indices: dict[str, Tensor] = {}
         """Minibatches that a guide has drawn, by plate."""
         self.last_run: dict[str, Any] = dict(like.last_run) if like else {}
-        self.plan: Plan = (
-            like.plan if like else make_plan(self._at_point, layout.rehearsal(x), self.last_run)
-        )
+        self.plan: Plan = like.plan if like else self._make_plan(layout.rehearsal(x))
+
+    def _make_plan(self, x: Tensor) -> Plan:
+        at_point = partial(self._at_point, validates=False)
+        plan = make_plan(at_point, x, self.last_run, self.layout)
+        if self.layout.has_own_densities and dist.is_validation_enabled():
+            # Validation may refuse code that works without it, such as NumPy data in `log_prob`.
+            with suppress(ValueError, RuntimeError), seeded(0), torch.no_grad():
+                plan.batcher.map(partial(self._at_point, validates=True), x.detach()[None])
+                return replace(plan, validates=True)
+        return plan
 
     @property
     def params(self) -> dict[str, Tensor]:
@@ -82,6 +94,11 @@ class Target:
     def simulators(self) -> list[Simulator]:
         """The simulator behind each of the model's calls."""
         return self.last_run["simulators"]
+
+    def has_same_rows(self, other: "Target") -> bool:
+        """Whether both models last passed the same indices as their plates' `subsample`."""
+        rows, others = self.last_run["given_rows"], other.last_run["given_rows"]
+        return rows.keys() == others.keys() and all(rows[n].equal(others[n]) for n in rows)
 
     def with_solver(self, solver: Solver) -> "Target":
         twin = copy.copy(self)
@@ -142,7 +159,7 @@ class Target:
     def traced(self, x: Tensor) -> Tensor:
         """The log joint at each row, in one piece and with its autograd graph."""
         x = self.solved(x)
-        values = self._map(self._at_point, x)
+        values = self._map(partial(self._at_point, validates=self.plan.validates), x)
         return values + x[:, -1] if self.layout.calls else values
 
     def terms(self, x: Tensor) -> Tensor:
@@ -157,12 +174,15 @@ class Target:
         for index, call in enumerate(self.layout.calls):
             inputs = self._map(partial(self._inputs_at, index), x)
             outputs, weight = self.solver(index, self.simulators[index], call.inputs, inputs)
+            if outputs.shape[-1] != call.outputs.size:
+                raise OutputsChanged(
+                    f"Simulator {self.simulators[index].name!r} gave {call.outputs.size} numbers "
+                    f"at first, and now gives {outputs.shape[-1]}. Make a new guide."
+                )
             x, log_weight = torch.cat([x, outputs], -1), log_weight + weight
         return torch.cat([x, log_weight[:, None]], -1)
 
     def _paid_for(self, x: Tensor) -> Tensor:
-        if self.is_metered:
-            current_ledger().spend(len(x))
         # Real runs go as one batch. A stand-in is cheap, and is asked chunk by chunk.
         return self.solved(x.detach()) if self.solver is run_simulator else x
 
@@ -170,14 +190,17 @@ class Target:
         with seeded(self.seed) if self.plan.is_random else nullcontext():
             return self.plan.batcher.map(fn, x)
 
-    def _at_point(self, point: Tensor) -> Tensor:
-        run = Replay(self.layout, point, indices=self.indices).run(self.program)
+    def _at_point(self, point: Tensor, *, validates: bool) -> Tensor:
+        run = Replay(self.layout, point, indices=self.indices)
+        with recorded_validation(run.validation) if validates else nullcontext():
+            value = log_joint(run.run(self.program))
         self.last_run.update(
             params={name: leaf for name, leaf in run.params.items() if leaf.requires_grad},
             simulators=run.simulators,
             subsampled=tuple(run.subsampled),
+            given_rows={n: rows for n, rows in run.given_rows.items() if n in run.subsampled},
         )
-        return log_joint(run)
+        return value
 
     def _inputs_at(self, index: int, point: Tensor) -> Tensor:
         return Replay(self.layout, point).inputs_of_call(self.program, index)
@@ -231,7 +254,7 @@ class Target:
             start, stop = pending.pop()
             try:
                 part = fn(slice(start, stop))
-            except ModelError:
+            except (ModelError, CheckpointError):
                 raise
             except NUMERICAL_ERRORS:  # One bad point fails its whole chunk: find it.
                 if (middle := (start + stop) // 2) > start:

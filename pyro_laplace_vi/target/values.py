@@ -40,12 +40,9 @@ def constrain(program: Program, layout: Layout, x: Tensor) -> dict[str, tuple[Te
         run = Replay(layout, point).run(program, until=layout.moving)
         sites = {}
         for name in layout.moving:
-            msg = run.sites[name]
-            transform, value = bijection(msg["fn"].support), msg["value"]
-            log_jacobian = layout.sites[name].log_jacobian(
-                transform, run.unconstrained[name], value
-            )
-            sites[name] = value, log_jacobian
+            site, msg = layout.sites[name], run.sites[name]
+            transform, value = bijection(site.support_in(msg["fn"])), msg["value"]
+            sites[name] = value, site.log_jacobian(transform, run.unconstrained[name], value)
         return sites
 
     return first_that_works(lambda batcher: batcher.map(at_point, x))[1]

@@ -63,8 +63,6 @@ def truth():
     ],
 )
 @poor_fit
-# The bound holds only for some random draws, which the dtype changes.
-@pytest.mark.usefixtures("float64")
 def test_missing_or_wrong_gradients_are_found(solve, truth):
     result = fit(decay_model(solve))
     assert "missing or wrong" in result.reason
@@ -200,8 +198,6 @@ def test_mean_field_with_a_simulator():
 
 @pytest.mark.parametrize("loss", [ScoreELBO, MultifidelityELBO])
 @poor_fit
-# The bound holds only for some random draws, which the dtype changes.
-@pytest.mark.usefixtures("float64")
 def test_a_given_loss_is_used(loss, truth):
     result = fit(decay_model(Simulator(numpy_decay)), loss=loss(24))
     assert result.history[0].num_particles == 24
@@ -257,6 +253,7 @@ def test_a_small_budget_still_gives_the_roms_best_answer():
     assert kl(result.guide, black_box.best_gaussian(problem)) < 1e-3
 
 
+@poor_fit
 def test_a_given_start_is_not_screened_away():
     solve = Simulator(np.square)
 

@@ -40,7 +40,7 @@ def logged_fit(folder, log, kill_after=None):
             print(theta.tobytes().hex(), theta.tobytes() in stored, file=file)
         return problem.solver(theta)
 
-    return fit(problem.model(Simulator(solver)), checkpoint=folder)
+    return fit(problem.model(Simulator(solver, version="1")), checkpoint=folder)
 
 
 def test_a_fit_killed_twenty_times_ends_as_an_unbroken_one(tmp_path):
@@ -65,11 +65,12 @@ def test_a_fit_killed_twenty_times_ends_as_an_unbroken_one(tmp_path):
 
 @pytest.mark.parametrize("options", [dict, lambda: {"loss": ScoreELBO()}])
 @poor_fit
-def test_a_finished_fit_is_read_back_without_a_run_or_a_seed(tmp_path, options):
-    first = fit(decay_model(Simulator(numpy_decay)), checkpoint=tmp_path, seed=None, **options())
-    solve = Simulator(numpy_decay)
+@pytest.mark.parametrize(("version", "repeated"), [("1", 0), (None, 1)])
+def test_a_finished_fit_is_read_back_with_no_seed(tmp_path, options, version, repeated):
+    first, solve = (Simulator(numpy_decay, version=version) for _ in range(2))
+    first = fit(decay_model(first), checkpoint=tmp_path, seed=None, **options())
     again = fit(decay_model(solve), checkpoint=tmp_path, seed=None, **options())
-    assert (solve.num_runs, again.num_runs) == (0, first.num_runs)
+    assert (solve.num_runs, again.num_runs) == (repeated, first.num_runs + repeated)
     assert torch.equal(again.guide.gaussian().loc, first.guide.gaussian().loc)
 
 
@@ -155,7 +156,7 @@ def test_files_with_pickles_or_from_the_future_are_refused(tmp_path, monkeypatch
     with pytest.raises(ValueError, match="damaged"):
         archive.read(tmp_path / "pickled.npz")
     with monkeypatch.context() as patch:
-        patch.setattr(archive, "VERSION", 2)
+        patch.setattr(archive, "VERSION", archive.VERSION + 1)
         archive.write(tmp_path / "new.npz", {})
     with pytest.raises(ValueError, match="Upgrade"):
         archive.read(tmp_path / "new.npz")

@@ -113,7 +113,6 @@ class GuideContract:
         self.assert_near_posterior(self.draws(guide, *data)["beta"], data, 0.35)
         assert guide.median()["other"].item() == pytest.approx(3, abs=0.3)
 
-    @pytest.mark.usefixtures("float64")  # A dense guide's transform refuses float32 points.
     def test_neutra_makes_the_posterior_standard_normal(self, fitted, data):
         neutra = NeuTraReparam(fitted)
         z = torch.tensor([[0.0, 0.0, 0.0], [1.0, -2.0, 0.5]])
@@ -127,7 +126,6 @@ class GuideContract:
         assert (away - centre).item() == pytest.approx(-5.25 / 2, abs=0.02)
         self.assert_near_posterior(neutra.transform_sample(torch.randn(2000, 3))["beta"], data)
 
-    @pytest.mark.usefixtures("float64")  # A dense guide's transform refuses float32 points.
     def test_neutra_follows_a_moving_support(self, fitted_mixed):
         neutra = NeuTraReparam(fitted_mixed)
         neutra.reparam(mixed)(torch.full((6,), 0.4))

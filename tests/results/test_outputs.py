@@ -46,7 +46,6 @@ def test_arviz_gets_plates_as_dims():
         Y[0]
     )
     assert data.log_likelihood["y"].values[..., 0] == pytest.approx(expected.numpy())
-    assert arviz.summary(data).r_hat.max() < 1.05
     assert arviz.plot_forest(data).size
 
 
@@ -72,9 +71,10 @@ def test_arviz_with_masks_events_and_enumeration():
             with pyro.poutine.mask(mask=torch.arange(4) > 0):
                 pyro.sample("y", dist.Normal(mean * z, 1.0), obs=Y[:4])
 
-    data = fit(model).to_arviz(40)
+    with pytest.warns(UserWarning, match=r"\['penalty'\] have no rows"):
+        data = fit(model).to_arviz(40)
     assert set(data.log_likelihood) == {"joined", "y"}
-    assert data.log_likelihood["joined"].shape == (4, 10, 3)
+    assert data.log_likelihood["joined"].shape == (1, 40, 3)
     assert data.posterior["z"].dims[-1] == data.posterior["copies"].dims[-1] == "rows"
     means = torch.as_tensor(data.posterior["mean"].values)[..., None, None] * torch.arange(2.0)
     mixture = dist.Normal(means, 1.0).log_prob(Y[1:4, None]).exp().mean(-1).log()
@@ -87,7 +87,7 @@ def test_arviz_spends_no_runs_unless_asked():
     solve = Simulator(numpy_decay)
     result = fit(decay_model(solve))
     assert "log_likelihood" not in result.to_arviz(8).groups()
-    assert result.to_arviz(8, log_likelihood=True).log_likelihood["y"].shape == (4, 2, 12)
+    assert result.to_arviz(8, log_likelihood=True).log_likelihood["y"].shape == (1, 8, 12)
     assert solve.num_runs == result.num_runs + 8
 
 

@@ -75,7 +75,8 @@ def test_never_pays_twice_for_one_input():
         solve(theta)
     assert solve.num_runs == 2
     first = fit(inverse_problem(solve))
-    assert (first.num_runs + 2, fit(inverse_problem(solve)).num_runs) == (solve.num_runs, 0)
+    assert first.num_runs + 2 == solve.num_runs
+    assert fit(inverse_problem(solve)).num_runs == 1  # That one shows the solver to be the same.
 
 
 @pytest.mark.parametrize("branch", [False, True])
@@ -232,7 +233,7 @@ def test_an_outage_keeps_the_runs_and_blames_no_input():
         fit(inverse_problem(solve))
     again, unbroken = fit(inverse_problem(solve)), fit(inverse_problem(Simulator(curve)))
     assert torch.equal(again.guide.gaussian().loc, unbroken.guide.gaussian().loc)
-    assert again.num_runs == unbroken.num_runs - 17
+    assert again.num_runs == unbroken.num_runs - 17 + 1
 
 
 @pytest.mark.parametrize("fault", ["raise", "nan", "hang"])

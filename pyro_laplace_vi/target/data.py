@@ -1,0 +1,108 @@
+"""Users' data as tensors: NumPy arrays, masked arrays and pandas columns."""
+
+from typing import Any
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from ..errors import ModelError
+
+# Data are watched for changes at about this many entries, however large they are.
+WATCHED_ENTRIES = 1024
+
+
+def as_array(value: Any) -> np.ndarray | None:
+    """Numeric data as an array that torch can use, or None for anything else.
+
+    Masked entries become NaN, and named categories become their codes.
+    """
+    if isinstance(value, Tensor | np.generic | type) or not hasattr(value, "__array__"):
+        return None
+    array = np.asarray(value)
+    if array.dtype.kind == "O" and is_categorical(value):
+        array = _codes(value)
+    if array.dtype.kind not in "biuf":
+        return None
+    if hides_entries(value):
+        array = np.where(value.mask, np.nan, array)
+    # Torch indexes only with wide integers, and takes unsigned bytes for a mask.
+    dtype = np.int64 if array.dtype.kind in "iu" else array.dtype.newbyteorder("=")
+    return np.require(array, dtype, ["C", "W"])
+
+
+def as_tensor(value: Any) -> Any:
+    """Numeric data as a tensor, sharing memory where it can. Anything else is unchanged."""
+    if (array := as_array(value)) is None:
+        return value
+    tensor: Any = torch.from_numpy(array)
+    if hides_entries(value):
+        tensor.is_present = torch.from_numpy(~value.mask)  # `observe` reads it.
+    return tensor
+
+
+def with_nan_under_mask(value: Any) -> Any:
+    """A masked array whose hidden entries cannot pass for data, however a model converts it."""
+    if not hides_entries(value) or (array := as_array(value)) is None:
+        return value
+    return np.ma.array(array, mask=value.mask)
+
+
+def hides_entries(value: Any) -> bool:
+    is_masked = isinstance(value, np.ndarray) and isinstance(getattr(value, "mask", 0), np.ndarray)
+    return is_masked and value.dtype.names is None and bool(value.mask.any())
+
+
+def is_categorical(value: Any) -> bool:
+    return hasattr(getattr(value, "dtype", None), "categories")
+
+
+def _codes(column: Any) -> np.ndarray:
+    codes = np.asarray(getattr(column, "cat", column).codes)
+    if (codes < 0).any():
+        raise ModelError(
+            f"The categorical column {getattr(column, 'name', '')!r} has {(codes < 0).sum()} "
+            "missing values. Drop those rows, or give them a category of their own."
+        )
+    return codes
+
+
+def observe(msg: dict[str, Any]) -> None:
+    """Make a site's data a tensor, and mask out whatever a NumPy mask hides in them."""
+    msg["value"] = as_tensor(msg["value"])
+    present, fn = getattr(msg["value"], "is_present", None), msg["fn"]
+    if present is None or msg["infer"].get("_deterministic"):
+        return
+    joined = 0
+    while isinstance(fn, dist.Independent):
+        fn, joined = fn.base_dist, joined + fn.reinterpreted_batch_ndims
+    if fn.event_dim:  # An event with only some entries masked keeps its NaN, and is refused.
+        present = present.flatten(-fn.event_dim).any(-1)
+    # Any value that counts will do in place of the NaN, which would spoil the gradient.
+    counted = present[(..., *[None] * fn.event_dim)]
+    filler = msg["value"][present][0] if present.any() else 0.0
+    msg.update(value=msg["value"].where(counted, filler), fn=fn.mask(present).to_event(joined))
+
+
+def signature_of(value: Any) -> tuple[Any, ...]:
+    """An argument's shape, and then what changes whenever the argument does."""
+    if isinstance(value, bool | int | float | str | None):
+        return type(value), value
+    return getattr(value, "shape", None), id(value), version_of(value), _some_entries(value)
+
+
+def version_of(value: Any) -> int | None:
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else None
+
+
+def _some_entries(value: Any) -> bytes | None:
+    """A write through NumPy leaves no mark on an array or on a tensor, except in its entries."""
+    if isinstance(value, Tensor):
+        try:
+            value = value.numpy()
+        except (RuntimeError, TypeError):  # NumPy cannot reach it.
+            return None
+    if not isinstance(value, np.ndarray):
+        return None
+    return np.asarray(value).flat[:: (value.size // WATCHED_ENTRIES) | 1].tobytes()

@@ -1,0 +1,132 @@
+"""What Pyro's validation would refuse, as tensors of flags.
+
+Validation raises for a whole batch of points at once, so it is turned off while a model runs. Many
+distributions then give a finite density to an impossible parameter or value. These checks say where
+that has happened, so that the point can be given zero density.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import pyro.distributions as dist
+import torch
+from pyro.distributions.torch_distribution import ExpandedDistribution
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+from torch.overrides import TorchFunctionMode
+
+from .supports import all_rightmost, elementwise, is_real, support_of, within_bounds
+
+# The commonest distributions need no check: an impossible parameter makes their density NaN.
+_SELF_CHECKING = (
+    torch.distributions.Normal,
+    torch.distributions.MultivariateNormal,
+    torch.distributions.Cauchy,
+    torch.distributions.Laplace,
+    torch.distributions.Uniform,
+)
+
+
+class ParameterCheck(NamedTuple):
+    name: str
+    constraint: constraints.Constraint
+    valid: Tensor
+    """It broadcasts to the batch shape of the distribution."""
+
+
+def parameter_checks(fn: Any, *, every: bool = False) -> Iterator[ParameterCheck]:
+    """A check of each parameter of a distribution, and of the distributions that it is built on.
+
+    Without `every`, those are left out whose faults would make the density NaN anyway.
+    """
+    if isinstance(fn, _SELF_CHECKING) and not every:
+        return
+    parts = _parts(fn)
+    for name, constraint in _constraints(fn).items():
+        # A property reads a parameter of a part, if there are parts. A lazy one is never given.
+        is_given = name in vars(fn) or (not parts and type(getattr(type(fn), name, 0)) is property)
+        if not is_given or constraints.is_dependent(constraint):
+            continue
+        value = getattr(fn, name)
+        if isinstance(value, Tensor) and (every or not is_real(constraint)):
+            # Many users let a count be continuous, and its bounds are what keeps the density true.
+            is_count = elementwise(constraint).is_discrete
+            valid = within_bounds(constraint, value) if is_count else constraint.check(value)
+            if valid is not None:
+                yield ParameterCheck(name, constraint, _by_entry(valid, valid.shape, fn))
+    for part in parts:
+        for check in parameter_checks(part, every=every):
+            yield check._replace(valid=_by_entry(check.valid, part.batch_shape, fn))
+
+
+def within_support(fn: Any, value: Tensor) -> Tensor | None:
+    """Which entries of the batch lie within the bounds of the support, or None if it has none."""
+    if isinstance(fn, torch.distributions.Independent):
+        return all_rightmost(within_support(fn.base_dist, value), fn.reinterpreted_batch_ndims)
+    if isinstance(fn, dist.MaskedDistribution | ExpandedDistribution):
+        return _or_masked(within_support(fn.base_dist, value), fn)
+    if isinstance(fn, dist.MaskedMixture):
+        first, second = (within_support(part, value) for part in (fn.component0, fn.component1))
+        return torch.where(
+            fn.mask, True if second is None else second, True if first is None else first
+        )
+    try:
+        return within_bounds(support_of(fn), value)
+    except (AttributeError, NotImplementedError):  # It declares no support.
+        return None
+
+
+def is_user_defined(fn: Any) -> bool:
+    """Whether any part of a distribution is of a class that comes from neither Pyro nor torch."""
+    is_known = type(fn).__module__.startswith(("pyro.", "torch."))
+    return not is_known or any(map(is_user_defined, _parts(fn)))
+
+
+@contextmanager
+def recorded_validation(flags: list[Tensor]) -> Iterator[None]:
+    """Turn validation on, and have it append its findings to `flags` where it would raise.
+
+    This reaches the distributions that are no site's, as in `pyro.factor("f", d.log_prob(y))`.
+    """
+    with dist.util.validation_enabled(True), _Recorder(flags):
+        yield
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, flags: list[Tensor]) -> None:
+        super().__init__()
+        self.flags = flags
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if func is not torch._is_all_true:  # Every check in `torch.distributions` ends in this.
+            return func(*args, **(kwargs or {}))
+        self.flags.append(args[0])
+        return True
+
+
+def _parts(fn: Any) -> list[Distribution]:
+    return [part for part in vars(fn).values() if isinstance(part, Distribution)]
+
+
+def _constraints(fn: Any) -> dict[str, constraints.Constraint]:
+    try:
+        return fn.arg_constraints
+    except (AttributeError, NotImplementedError):
+        return {}
+
+
+def _by_entry(valid: Tensor, shape: torch.Size, fn: Any) -> Tensor:
+    """Flags that broadcast to `shape`, reduced until they broadcast to the batch shape of `fn`."""
+    batch = getattr(fn, "batch_shape", ())
+    valid = all_rightmost(valid, max(len(shape) - len(batch), 0))
+    lines_up = all(size in (1, full) for size, full in zip(valid.shape[::-1], batch[::-1]))
+    return _or_masked(valid if lines_up else valid.all(), fn)
+
+
+def _or_masked(valid: Any, fn: Any) -> Any:
+    if valid is None or not isinstance(fn, dist.MaskedDistribution):
+        return valid
+    return valid | ~torch.as_tensor(fn._mask)
