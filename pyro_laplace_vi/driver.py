@@ -36,6 +36,7 @@ from .target.handlers import refuse_enclosing_handlers
 from .target.program import Model, Program
 from .target.seeding import PROCESS_LOCK, new_seed, seeded
 from .target.target import OutputsChanged
+from .target.threads import threads_for
 
 Callback = Callable[[Step], Any]
 
@@ -177,7 +178,8 @@ def _optimise(
             if isinstance(ledger, Checkpoint):
                 ledger.resume(route, history)
             try:
-                with tqdm(desc="fit", unit=" steps", disable=not progress, leave=False) as bar:
+                bar = tqdm(desc="fit", unit=" steps", disable=not progress, leave=False)
+                with bar, threads_for(target):
                     status, culprit = _follow(route, history, max_steps, callback, bar)
                 break
             except Unsound:
@@ -185,7 +187,7 @@ def _optimise(
                     raise
         evidence = Evidence(target, origin, *route.leftovers(), route.rival())
         if status is not Status.INTERRUPTED:
-            with suppress(KeyboardInterrupt, OutOfRuns):
+            with suppress(KeyboardInterrupt, OutOfRuns), threads_for(target):
                 chosen.finish()
                 evidence.is_misfit = status is Status.CONVERGED and route.is_misfit()
     explanation = EXPLANATIONS[status].format(site=chosen.core.layout.site_of(culprit))

@@ -18,6 +18,7 @@ from ..gaussian.families import Gaussian
 from ..guides.base import BaseGuide
 from ..simulators.ledger import Ledger
 from ..target.seeding import seeded
+from ..target.threads import threads_for
 from .comparison import Comparison
 from .diagnosis import Diagnosis, judge
 from .evidence import MOST_DRAWS, QUICK_SEARCH_WORK, THOROUGH_SEARCH_WORK, Evidence
@@ -199,7 +200,7 @@ class Result:
     def _diagnose(
         self, compare: Callable[[BaseGuide], Comparison], search_work: int
     ) -> tuple[Diagnosis, OtherMode | None]:
-        with seeded(self._seed):
+        with seeded(self._seed), threads_for(self._evidence.target):
             comparison = compare(self.guide)
             other = self._evidence.other_mode(self.guide, search_work)
             locals_ = local_fit(self.guide, self._evidence.target)

@@ -353,7 +353,9 @@ def test_a_fit_leaves_threaded_linear_algebra_working():
     script = (
         "import pyro, torch, pyro_laplace_vi\n"
         "model = lambda: pyro.sample('x', pyro.distributions.Normal(0., 1.))\n"
+        "threads = torch.get_num_threads()\n"
         "pyro_laplace_vi.fit(model).diagnose()\n"
+        "assert torch.get_num_threads() == threads\n"
         "print(torch.linalg.solve(torch.eye(200).repeat(2, 1, 1), torch.ones(2, 200)).sum().item())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], timeout=60).strip() == b"400.0"
