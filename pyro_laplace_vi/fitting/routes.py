@@ -101,18 +101,18 @@ class Route:
     def leftovers(self) -> tuple[Surrogate | None, tuple[Tensor, Tensor] | None]:
         """ROMs that can stand in for the simulators, or else the last batch of a score loss."""
         if self.search is not None and self.search.fallback is None:
-            return (self.search.surrogate if self.search.surrogate.is_trained else None), None
+            surrogate = self.search.rounds.surrogate
+            return (surrogate if surrogate.is_trained else None), None
         loss = self.search.fallback if self.search is not None else self.loss
         return None, loss.last_batch if isinstance(loss, ScoreELBO) else None
 
     def rival(self) -> tuple[float, str] | None:
         """The log mass of a simulator's heaviest other mode, and the site where it differs most."""
-        if self.search is None or (chain := self.search.rival) is None:
+        if self.search is None or (mode := self.search.rival) is None:
             return None
         q = self.guide.gaussian()
-        return chain.log_mass, self.target.layout.site_of(
-            int(((chain.q.loc - q.loc) / q.sd).abs().argmax())
-        )
+        furthest = int(((mode.q.loc - q.loc) / q.sd).abs().argmax())
+        return mode.log_mass, self.target.layout.site_of(furthest)
 
     def is_misfit(self) -> bool:
         """Whether the last runs of a converged fit are far from the data."""
@@ -172,10 +172,14 @@ class Route:
     def _with_simulators(self, origin: Gaussian) -> Iterator[Report]:
         if self.loss is None and self.optim is None:
             self.reason = "Multifidelity VI, as the model calls a Simulator."
-            search = self.search = Search(self.guide, self.target, self.explore, self.resumes)
-            if self.inherits_runs:
-                search.inherit()
-            return search.steps()
+            self.search = Search(
+                self.guide,
+                self.target,
+                explore=self.explore,
+                resumes=self.resumes,
+                inherits_runs=self.inherits_runs,
+            )
+            return self.search.steps()
         if not isinstance(self.loss, ScoreELBO | None):
             raise no_gradients(self.target.simulators[0].name)
         self.reason = "Score-function VI with the given parts, as the model calls a Simulator."

@@ -5,6 +5,7 @@ real run at each of those places then improves the ROM just there. A place is dr
 has foreseen its run well enough to know that it lies far below the best mode.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,20 +14,26 @@ from torch import Tensor
 from ..gaussian.draws import standard_normal
 from ..gaussian.families import LOG_2PI, FullGaussian, Gaussian
 from ..roms.surrogate import Surrogate
+from ..target.misfit import is_misfit
 from ..target.seeding import new_seed, seeded
+from .descent import Report
+from .local_search import LocalSearch
 from .mode import ascend, by_gradients, by_values
+from .rounds import Rounds
 
 # In the prior's sds. Runs that are nearer than this count as one, so that the cluster at a known
 # mode does not choose the ROM's hyperparameters.
 SPACING = 0.1
-# A ROM that misses less than this share of the outputs' spread needs no more draws of the prior.
-ACCURATE = 0.05
+# Unless the ROM misses less than this share of the outputs' spread, it gets so many prior draws.
+ACCURATE, PRIOR_RUNS = 0.05, 32
+MAX_ROUNDS = 5
 MOST_STARTS, FEWEST_STARTS = 32, 4
 SEARCH_WORK = 2**22
-# Two modes are one if they are within this many sds, beyond the typical distance of a draw.
-SAME_MODE = 3.0
-# The ROM is not asked further than this many of the prior's sds beyond that distance.
-REACH = 4.0
+# Two points are in one mode, or a point is in the prior's reach, if they are within this many sds
+# beyond the typical distance of a draw.
+NEAR_SDS = 3.0
+# A mode this far below the best holds 5% as much mass.
+RIVAL_NATS = 3.0
 
 
 class Peak(NamedTuple):
@@ -41,58 +48,103 @@ class Peak(NamedTuple):
 
 
 class Survey:
-    def __init__(self, surrogate: Surrogate, prior: Gaussian, has_autograd: bool) -> None:
-        self.runs, self.prior = surrogate, prior
-        self.rom = Surrogate(surrogate.exact)
-        self.measure = by_gradients if has_autograd else by_values
+    """Finds other modes, and follows those that may hold mass until real runs confirm them.
+
+    :param prior_runs: How many draws of the prior have been run already.
+    :param may_move: Whether a heavier mode replaces `best`, or only becomes its rival.
+    """
+
+    def __init__(
+        self, rounds: Rounds, best: LocalSearch, prior_runs: int, *, may_move: bool
+    ) -> None:
+        self.rounds, self.best, self.prior_runs, self.may_move = rounds, best, prior_runs, may_move
+        self.prior, self.rom = rounds.prior, Surrogate(rounds.target)
+        self.modes = [best]
         self.dropped: list[Tensor] = []
         self.seed = new_seed()
 
-    def retrain(self) -> None:
-        for rom, source in zip(self.rom.roms, self.runs.roms):
-            rom.batches = list(source.batches)
-        self.rom.train(self.prior, SPACING)
+    @property
+    def rival(self) -> LocalSearch | None:
+        others = (mode for mode in self.modes if mode is not self.best)
+        return max(others, key=lambda mode: mode.log_mass, default=None)
 
     @property
-    def is_accurate(self) -> bool:
-        return self.rom.error < ACCURATE
+    def bar(self) -> float:
+        """The least log mass that could matter, given the noise in one run."""
+        return self.best.log_mass - RIVAL_NATS - self.prior.dim**0.5
 
-    def peaks(self, known: list[Gaussian]) -> list[Peak]:
-        """The ROM's modes, highest first, less those that are known or have been dropped."""
-        prior, plan = self.prior, self.rom.target.plan
-        per_start = prior.dim if self.measure is by_gradients else prior.dim**2
-        count = max(plan.affordable(SEARCH_WORK // per_start, MOST_STARTS), FEWEST_STARTS)
+    def steps(self) -> Iterator[Report]:
+        rounds = self.rounds
+        for count in range(2 * MAX_ROUNDS):
+            assert self.best.best_run is not None
+            # Data that the best mode cannot explain are a reason to look for twice as long.
+            effort = 2 if is_misfit(rounds.target, self.best.best_run) else 1
+            peaks = self._peaks()[: rounds.batch]
+            needed = 2 * rounds.dim + 2 if self.rom.error < ACCURATE else effort * PRIOR_RUNS
+            if (self.prior_runs >= needed and not peaks) or count >= effort * MAX_ROUNDS:
+                return
+            yield rounds.report(self.best)
+            # A mode that the first search has missed is likely to lie in the prior's tails.
+            x = self.prior.scaled(1.25).colour(standard_normal(rounds.batch, self.prior.loc))
+            x = torch.cat([*(peak.q.loc[None] for peak in peaks), x])[: rounds.batch]
+            self.prior_runs += rounds.batch - len(peaks)
+            for peak, value in zip(peaks, rounds.run(x)[0].tolist()):
+                yield from self._judge(peak, value)
+
+    def _peaks(self) -> list[Peak]:
+        """The modes of a new ROM, highest first, less those that are known or were dropped."""
+        for rom, source in zip(self.rom.roms, self.rounds.surrogate.roms):
+            rom.batches = list(source.batches)
+        prior = self.prior
+        self.rom.train(prior, SPACING)
+        per_start = prior.dim if self.rounds.has_autograd else prior.dim**2
+        count = self.rom.target.plan.affordable(SEARCH_WORK // per_start, MOST_STARTS)
         with seeded(self.seed):
-            starts = prior.scaled(1.5).colour(standard_normal(count, prior.loc))
+            starts = prior.scaled(1.5).colour(standard_normal(max(count, FEWEST_STARTS), prior.loc))
+        known = [mode.q for mode in self.modes]
         # A known mode lies a little elsewhere on this ROM.
-        known = [*known, *(peak.q for peak in self._climb(torch.stack([q.loc for q in known])))]
+        known += [peak.q for peak in self._climb(torch.stack([q.loc for q in known]))]
         found = []
         for peak in self._climb(starts):
             z = prior.whiten(peak.q.loc)
             is_dropped = any((z - other).norm() < 3 * SPACING for other in self.dropped)
-            is_known = any(is_same_mode(peak.q, q) for q in known)
-            if not (is_dropped or is_known) and z.norm() < prior.dim**0.5 + REACH:
+            is_known = any(_is_same_mode(peak.q, q) for q in known)
+            if not (is_dropped or is_known) and _is_near(prior.scaled(1.25), peak.q.loc):
                 found.append(peak)
                 known.append(peak.q)
         return found
 
     def _climb(self, starts: Tensor) -> list[Peak]:
-        ends = ascend(self.rom.target, starts, self.measure, every=True).ends
+        measure = by_gradients if self.rounds.has_autograd else by_values
+        ends = ascend(self.rom.target, starts, measure, every=True).ends
         return [Peak(FullGaussian.from_root(e.loc, e.root), float(e.log_joint)) for e in ends]
 
-    def judge(self, peak: Peak, real: float, bar: float) -> bool:
-        """Given the real log joint at a peak, whether its mass may reach `bar`."""
-        surprise = real - peak.log_joint
-        if peak.log_mass + surprise > bar:
-            return True
-        if real == -torch.inf or 4 * abs(surprise) < bar - peak.log_mass:
-            self.drop(peak)
-        return False
+    def _judge(self, peak: Peak, real: float) -> Iterator[Report]:
+        """Given the real log joint at a peak: follow it, drop it, or leave it to the next ROM."""
+        surprise, shortfall = real - peak.log_joint, self.bar - peak.log_mass
+        if surprise > shortfall or real == -torch.inf or 4 * abs(surprise) < shortfall:
+            self.dropped.append(self.prior.whiten(peak.q.loc))
+        if surprise > shortfall:
+            yield from self._follow(type(self.prior).from_root(peak.q.loc, peak.q.factor))
 
-    def drop(self, peak: Peak) -> None:
-        self.dropped.append(self.prior.whiten(peak.q.loc))
+    def _follow(self, start: Gaussian) -> Iterator[Report]:
+        """Search from here, unless that leads to a known mode or to one with too little mass."""
+        rounds = self.rounds
+        local = LocalSearch(start, rounds.surrogate, rounds.dim)
+        while not local.has_ended:
+            if local.is_hopeless(self.bar) or any(_is_same_mode(local.q, m.q) for m in self.modes):
+                return
+            yield rounds.report(self.best)
+            rounds.advance([local])
+        if local.best_run is not None and not any(_is_same_mode(local.q, m.q) for m in self.modes):
+            self.modes.append(local)
+            if self.may_move and local.log_mass > self.best.log_mass:
+                self.best = local
 
 
-def is_same_mode(q: Gaussian, other: Gaussian) -> bool:
-    distance = min(q.whiten(other.loc).norm(), other.whiten(q.loc).norm())
-    return bool(distance < q.dim**0.5 + SAME_MODE)
+def _is_near(q: Gaussian, x: Tensor) -> bool:
+    return bool(q.whiten(x).norm() < q.dim**0.5 + NEAR_SDS)
+
+
+def _is_same_mode(q: Gaussian, other: Gaussian) -> bool:
+    return _is_near(q, other.loc) or _is_near(other, q.loc)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..errors import ModelError
 from .batching import map_in_loop
 from .data import as_tensor
-from .density import counts, log_joint, or_masked, site_log_prob, site_mask
+from .density import counts, is_factor, log_joint, or_masked, site_log_prob, site_mask
 from .layout import Layout
 from .program import Program
 from .prototype import plates_of
@@ -45,7 +45,7 @@ def check_shape(msg: Message) -> None:
 def check_observed(msg: Message, *, validate: bool) -> None:
     """Refuse observations that no value of the latents could make sense of."""
     name, fn, value = msg["name"], msg["fn"], torch.as_tensor(msg["value"])
-    if isinstance(fn, dist.Unit):  # A factor observes nothing.
+    if is_factor(msg):  # A factor observes nothing.
         return
     counted = site_mask(msg)
     broken = ~value.isfinite() & counted[(..., *[None] * fn.event_dim)]
@@ -108,7 +108,7 @@ def _fault(run: Replay, name: str, point: Tensor, remedy: str) -> str | None:
     if msg["is_observed"]:
         check_observed(msg, validate=False)
     for parameter, constraint, valid in parameter_checks(msg["fn"], every=True):
-        if not or_masked(valid, msg).all() and not isinstance(msg["fn"], dist.Unit):
+        if not or_masked(valid, msg).all() and not is_factor(msg):
             return f"its parameter {parameter!r} is outside {constraint}. {remedy}"
     inside = within_support(msg["fn"], torch.as_tensor(msg["value"]))
     if inside is not None and (count := int((~or_masked(inside, msg)).sum())):

@@ -36,6 +36,10 @@ def counts(msg: Message) -> bool:
     return msg["mask"] is not False and not msg["infer"].get("_deterministic")
 
 
+def is_factor(msg: Message) -> bool:
+    return isinstance(msg["fn"], dist.Unit)
+
+
 def log_terms(run: Replay) -> Tensor:
     """The same as one long vector, split as finely as the model's distributions allow."""
     terms = list(run.log_jacobians)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import CheckpointError, ModelError, SimulatorError
 from .checks import check_observed, check_shape
-from .density import site_mask
+from .density import is_factor, site_mask
 from .dependence import drop_masked_entries, mark_moving_supports, mark_simulated
 from .layout import Call, Layout, Site
 from .program import Program
@@ -152,7 +152,7 @@ def _site(msg: Message, start: Tensor, support: Any, frames: tuple[Any, ...]) ->
 def _filler(msg: Message) -> Tensor | None:
     """Any one observation that counts, if some do not."""
     counted, value = site_mask(msg), torch.as_tensor(msg["value"])
-    if counted.dim() == 0 or isinstance(msg["fn"], dist.Unit):
+    if counted.dim() == 0 or is_factor(msg):
         return None
     event_shape = value.shape[value.dim() - msg["fn"].event_dim :]
     batch_shape = broadcast_shape(counted.shape, value.shape[: value.dim() - len(event_shape)])

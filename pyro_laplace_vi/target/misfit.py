@@ -2,12 +2,11 @@
 
 from contextlib import suppress
 
-import pyro.distributions as dist
 import torch
 from torch import Tensor
 
 from .batching import map_in_loop
-from .density import counts, site_log_prob
+from .density import counts, is_factor, site_log_prob
 from .replay import Replay
 from .seeding import seeded
 from .target import Target
@@ -31,7 +30,7 @@ def is_misfit(target: Target, row: Tensor) -> bool:
         run, total = Replay(target.layout, point).run(target.program), point.new_zeros(REPLICATES)
         for name, msg in run.sites.items():
             is_data = msg["is_observed"] and counts(msg) and name not in target.layout.derived
-            if is_data and not isinstance(msg["fn"], dist.Unit):
+            if is_data and not is_factor(msg):
                 observed = site_log_prob(run, name)
                 with suppress(NotImplementedError):
                     drawn = (msg["fn"].expand(observed.shape).sample() for _ in range(REPLICATES))

@@ -45,6 +45,14 @@ def readings(solve):
     pyro.sample("readings", dist.Normal(solve(theta), 0.05).to_event(1), obs=READINGS)
 
 
+def bounded(solve):
+    """Version 1 took this prior's support for the real line."""
+    share = dist.Beta(READINGS.new_full((2,), 3.0), 3.0)
+    prior = dist.TransformedDistribution(share, dist.transforms.AffineTransform(0.0, 4.0))
+    theta = pyro.sample("theta", prior.to_event(1))
+    pyro.sample("readings", dist.Normal(solve(theta), 0.02).to_event(1), obs=READINGS)
+
+
 if __name__ == "__main__":
     folder = FOLDER / f"v{VERSION}"
     folder.mkdir()
@@ -52,3 +60,5 @@ if __name__ == "__main__":
         fit(counts, guide=guide(counts), seed=0).save(folder / f"{guide.__name__}.npz")
     solve = Simulator(decay, version="1")
     fit(readings, solve, seed=0, checkpoint=folder / "checkpoint").save(folder / "simulator.npz")
+    solve = Simulator(decay)
+    fit(bounded, solve, seed=0, checkpoint=folder / "bounded").save(folder / "bounded.npz")

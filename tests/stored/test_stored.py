@@ -5,10 +5,10 @@ import shutil
 import pytest
 from torch.testing import assert_close
 
-from pyro_laplace_vi import AutoMeanField, Simulator, load
+from pyro_laplace_vi import AutoMeanField, CheckpointError, Simulator, load
 from pyro_laplace_vi.storage import archive
 from tests.models import fit, poor_fit
-from tests.stored.fits import FOLDER, GUIDES, counts, decay, readings
+from tests.stored.fits import FOLDER, GUIDES, bounded, counts, decay, readings
 
 pytestmark = pytest.mark.parametrize("version", range(1, archive.VERSION + 1))
 
@@ -55,3 +55,19 @@ def test_a_stored_checkpoint_resumes_and_repeats_no_run(version, tmp_path):
     resumed = fit(readings, logging_simulator(inputs), checkpoint=folder)
     assert len(inputs) < len(paid_for) and paid_for.isdisjoint(inputs)
     assert_same_posterior(resumed, fit(readings, Simulator(decay)))
+
+
+def test_a_stored_result_with_a_transformed_prior_opens_and_can_be_saved_again(version, tmp_path):
+    load(FOLDER / f"v{version}" / "bounded.npz", bounded, Simulator(decay)).save(tmp_path / "fit")
+    stored = load(tmp_path / "fit", bounded, Simulator(decay))
+    assert_same_posterior(stored, fit(bounded, Simulator(decay)))
+
+
+def test_a_stored_checkpoint_with_no_version_serves_the_same_solver_only(version, tmp_path):
+    folder = shutil.copytree(FOLDER / f"v{version}" / "bounded", tmp_path / "bounded")
+    paid_for = len(list(folder.glob("runs/*.npz")))
+    with pytest.raises(CheckpointError, match="has changed"):
+        fit(bounded, Simulator(lambda theta: 1.01 * decay(theta)), checkpoint=folder)
+    resumed = fit(bounded, solve := Simulator(decay), checkpoint=folder)
+    assert resumed.num_runs == paid_for + solve.num_runs
+    assert_same_posterior(resumed, fit(bounded, Simulator(decay)))

@@ -14,14 +14,14 @@ from ..roms.surrogate import Surrogate
 # In nats: the most that a new batch may move the answer, and the most that the ROM's error on
 # that batch could, were it all in the worst direction.
 MAX_CHANGE = 0.03
-MAX_ROM_DAMAGE = 0.1
+MAX_ROM_ERROR = 0.1
 EXACT = 1e-4
 # A ROM that has not halved its error in this many rounds is only good as a control variate.
 PATIENCE = 16
 
 
 @dataclass(eq=False)
-class Chain:
+class LocalSearch:
     q: Gaussian
     """Where the next runs are drawn."""
     surrogate: Surrogate
@@ -43,7 +43,7 @@ class Chain:
     fraction: float = 0.0
     changes: list[float] = field(default_factory=list)
     """Each round's KL from the goal to where the runs were drawn."""
-    damages: list[float] = field(default_factory=list)
+    rom_errors: list[float] = field(default_factory=list)
     """Each round's bound on the KL that the ROM's error causes: half its variance."""
 
     def judge(self, z: Tensor, rows: Tensor, values: Tensor, predicted: Tensor | None) -> None:
@@ -58,7 +58,7 @@ class Chain:
                 error = float((values - predicted)[valid].std().nan_to_num(math.inf))
         success = float(valid.double().mean())
         # Where most runs fail, the few others confirm nothing.
-        self.damages.append(min(error if success >= 0.5 else math.inf, 1e150) ** 2 / 2)
+        self.rom_errors.append(min(error if success >= 0.5 else math.inf, 1e150) ** 2 / 2)
         is_worse = level < self.level - 3 * noticeable or success <= self.success / 2
         if self.previous is not None and is_worse and error > noticeable:
             self.radius = min(self.radius, divergence(self.q, self.previous)) / 4
@@ -98,23 +98,29 @@ class Chain:
     @property
     def has_arrived(self) -> bool:
         """Whether it knows the height of its mode well enough to be compared."""
-        return len(self.changes) > 1 and self.changes[-1] < self.q.dim / 2 and self.damages[-1] < 8
+        return (
+            len(self.changes) > 1 and self.changes[-1] < self.q.dim / 2 and self.rom_errors[-1] < 8
+        )
 
     @property
     def has_converged(self) -> bool:
-        if not self.damages or self.fraction < 1:
+        if not self.rom_errors or self.fraction < 1:
             return False
-        if max(self.damages[-1], self.changes[-1]) < EXACT:
+        if max(self.rom_errors[-1], self.changes[-1]) < EXACT:
             return True
-        steady = len(self.damages) > 1 and max(self.changes[-2:]) < MAX_CHANGE
-        return steady and sum(self.damages[-2:]) / 2 < MAX_ROM_DAMAGE
+        steady = len(self.rom_errors) > 1 and max(self.changes[-2:]) < MAX_CHANGE
+        return steady and sum(self.rom_errors[-2:]) / 2 < MAX_ROM_ERROR
 
     @property
     def is_stuck(self) -> bool:
-        recent, earlier = self.damages[-PATIENCE:], self.damages[-2 * PATIENCE : -PATIENCE]
+        recent, earlier = self.rom_errors[-PATIENCE:], self.rom_errors[-2 * PATIENCE : -PATIENCE]
         return len(earlier) >= PATIENCE // 2 and not median(recent) < median(earlier) / 2
 
-    def repeats(self, other: "Chain") -> bool:
+    @property
+    def has_ended(self) -> bool:
+        return self.has_converged or self.is_stuck
+
+    def repeats(self, other: "LocalSearch") -> bool:
         near = other.q.whiten(self.q.loc).square().mean() < 2
         return self is other or bool(near and self.promise < other.promise + 3)
 
@@ -125,14 +131,14 @@ def level_of(values: Tensor) -> float:
     return float(values[valid].median() + valid.double().mean().log()) if valid.any() else -math.inf
 
 
-def survivors(chains: list[Chain], room: int) -> list[Chain]:
-    """The highest chain, then those whose ROMs promise most, less any that repeat another.
+def survivors(searches: list[LocalSearch], room: int) -> list[LocalSearch]:
+    """The highest search, then those whose ROMs promise most, less any that repeat another.
 
     Early on, height misleads: a flat curve fits oscillating data better than a mistimed one.
     """
-    kept = [max(chains, key=lambda chain: chain.level)]
-    for chain in sorted(chains, key=lambda chain: -chain.promise):
-        hopeless = chain.is_hopeless(kept[0].elbo - 3 * chain.q.dim**0.5)
-        if not hopeless and not any(chain.repeats(other) for other in kept):
-            kept.append(chain)
+    kept = [max(searches, key=lambda local: local.level)]
+    for local in sorted(searches, key=lambda local: -local.promise):
+        hopeless = local.is_hopeless(kept[0].elbo - 3 * local.q.dim**0.5)
+        if not hopeless and not any(local.repeats(other) for other in kept):
+            kept.append(local)
     return kept[:room]
