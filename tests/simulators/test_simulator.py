@@ -176,36 +176,43 @@ import math, sys, umbridge
 from aiohttp import web
 from functools import partial
 
-class Curve(umbridge.Model):
+class Forward(umbridge.Model):
     def get_input_sizes(self, config): return [2]
-    def get_output_sizes(self, config): return [3]
+    def get_output_sizes(self, config): return [len(self([[0, 0]], config)[0])]
     def supports_evaluate(self): return True
     def __call__(self, inputs, config):
         a, b = inputs[0]
-        return [[a, math.exp(b), a * b]]
+        return [{outputs}]
 
 web.run_app = partial(web.run_app, host="127.0.0.1")
-umbridge.serve_models([Curve("forward")], int(sys.argv[1]))
+umbridge.serve_models([Forward("forward")], int(sys.argv[1]))
 """
 
 
-def test_a_umbridge_model_is_a_solver():
-    import umbridge
-
+@contextmanager
+def umbridge_server(outputs):
+    """Serves a list that is computed from `a` and `b`, and yields its address."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    with subprocess.Popen([sys.executable, "-c", SERVER, str(port)]) as server:
+    command = [sys.executable, "-c", SERVER.format(outputs=outputs), str(port)]
+    with subprocess.Popen(command) as server:
         try:
             for _ in range(300):
                 with socket.socket() as probe:
                     if probe.connect_ex(("127.0.0.1", port)) == 0:
                         break
                 time.sleep(0.1)
-            model = umbridge.HTTPModel(f"http://127.0.0.1:{port}", "forward")
-            remote = fit(inverse_problem(Simulator(model))).guide
+            yield f"http://127.0.0.1:{port}"
         finally:
             server.kill()
+
+
+def test_a_umbridge_model_is_a_solver():
+    import umbridge
+
+    with umbridge_server("[a, math.exp(b), a * b]") as address:
+        remote = fit(inverse_problem(Simulator(umbridge.HTTPModel(address, "forward")))).guide
     assert_close(
         remote.median(), fit(inverse_problem(Simulator(curve))).guide.median(), atol=1e-3, rtol=0
     )

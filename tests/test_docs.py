@@ -1,0 +1,41 @@
+"""The Python in the manual runs as it is written."""
+
+import os
+import re
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.simulators.test_simulator import umbridge_server
+
+ROOT = Path(__file__).parents[1]
+EXAMPLE_SERVER = "http://127.0.0.1:4242"
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+
+
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if code_of(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_pages_examples_run(page, tmp_path):
+    code = code_of(page)
+    if "def model(" not in code:  # It continues the README's example.
+        code = code_of(ROOT / "README.md") + code
+    with ExitStack() as stack:
+        if EXAMPLE_SERVER in code:  # Ours is on whichever port is free.
+            decay = "[a * math.exp(-b * 2 * i / 11) for i in range(12)]"
+            code = code.replace(EXAMPLE_SERVER, stack.enter_context(umbridge_server(decay)))
+        # Run as a notebook runs it: new processes do not import it again.
+        command = [sys.executable, "-c", code]
+        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        ended = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+    assert ended.returncode == 0, ended.stderr
+    assert "ConvergenceWarning" not in ended.stderr
