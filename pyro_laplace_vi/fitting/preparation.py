@@ -18,7 +18,6 @@ from ..guides.nested import AutoNestedLaplace
 from ..guides.training import is_twice_differentiable
 from ..nesting.structure import Blocks, are_independent, find_blocks
 from ..simulators.ledger import OutOfRuns, current_ledger
-from ..target.data import is_categorical
 from ..target.gradient_check import START_SD, has_true_gradients_near
 from ..target.inspection import inspect
 from ..target.layout import Layout
@@ -110,11 +109,11 @@ def _examine_or_convert(
                     f"DataFrame in {label}, pass each column as an argument of its own, which fit "
                     "can convert."
                 ) from failure
-            if is_categorical(value):
+            if getattr(getattr(value, "dtype", 0), "kind", 0) in ("O", "U"):
                 raise ModelError(
-                    f"The model raised {failure!r}. Its {label} is a categorical column, whose "
-                    "categories are taken at their values if they are numbers. To index with it, "
-                    "pass its .cat.codes."
+                    f"The model raised {failure!r}. Its {label} is a categorical column or holds "
+                    "text, and categories that are numbers are taken at their values. To index "
+                    "with it, pass .astype('category').cat.codes."
                 ) from failure
         raise
 

@@ -11,13 +11,13 @@ from torch import Tensor
 from ..errors import ModelError
 from .batching import map_in_loop
 from .data import as_tensor
-from .density import counts, is_factor, log_joint, or_masked, site_log_prob, site_mask
+from .density import counts, is_factor, or_masked, site_log_prob, site_mask
 from .layout import Layout
 from .program import Program
 from .prototype import plates_of
 from .replay import Message, Replay
 from .supports import elementwise, has_tensor_bounds, support_of
-from .validity import parameter_checks, within_support
+from .validity import TOO_LARGE, parameter_checks, within_support
 
 
 def check_shape(msg: Message) -> None:
@@ -53,7 +53,8 @@ def check_observed(msg: Message, *, validate: bool) -> None:
         raise ModelError(
             f"Site {name!r} observes {int(broken.sum())} NaN or infinite values, the first at "
             f"index {broken.nonzero()[0].tolist()}. Drop those rows, or mark them as missing with "
-            "obs_mask= or poutine.mask."
+            "obs_mask= or poutine.mask. A NumPy masked array keeps its mask only if it is passed "
+            "whole as obs=."
         )
     support = _fixed_support(fn)
     if validate and support is not None and (outside := ~support.check(value) & counted).any():
@@ -86,13 +87,7 @@ def explain_non_finite(program: Program, layout: Layout, x: Tensor, where: str) 
         for name in (name for name, msg in run.sites.items() if counts(msg)):
             if (fault := _fault(run, name, point, remedy)) is not None:
                 raise ModelError(f"Site {name!r} cannot be evaluated {where}: {fault}")
-        cause = ""
-        try:
-            with dist.util.validation_enabled(layout.has_own_densities):
-                log_joint(Replay(layout, point).run(program))
-        except ValueError as error:
-            cause = f" Pyro's validation says: {str(error).split(', but found')[0]}."
-        raise ModelError(f"The model has no finite log density {where}.{cause} {remedy}")
+        raise ModelError(f"The model has no finite log density {where}. {remedy}")
 
     with torch.enable_grad():
         try:
@@ -121,6 +116,11 @@ def _fault(run: Replay, name: str, point: Tensor, remedy: str) -> str | None:
         return (
             f"{count} observations lie exactly on the edge of its support. Move them just inside "
             "it, or choose a distribution that can reach it."
+        )
+    if log_prob.isfinite() and log_prob.abs() > TOO_LARGE:
+        return (
+            "it takes the log_prob of a value outside a distribution's support, or of a "
+            "distribution with an impossible parameter. Mask those entries, or correct them."
         )
     if not log_prob.isfinite():
         return f"its log density is {log_prob.item()}. {remedy}"

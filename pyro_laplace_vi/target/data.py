@@ -27,8 +27,9 @@ def as_array(value: Any) -> np.ndarray | None:
         return None
     if hides_entries(value):
         array = np.where(value.mask, np.nan, array)
-    # Torch indexes only with wide integers, and takes unsigned bytes for a mask.
-    dtype = np.int64 if array.dtype.kind in "iu" else array.dtype.newbyteorder("=")
+    # Torch indexes only with wide integers. It takes unsigned bytes for a mask, which they may be.
+    is_mask = array.dtype == np.uint8 and array.max(initial=0) <= 1
+    dtype = np.int64 if array.dtype.kind in "iu" and not is_mask else array.dtype.newbyteorder("=")
     return np.require(array, dtype, ["C", "W"])
 
 
@@ -61,8 +62,10 @@ def is_categorical(value: Any) -> bool:
 def _codes(column: Any) -> np.ndarray:
     codes = np.asarray(getattr(column, "cat", column).codes)
     if (codes < 0).any():
+        name = getattr(column, "name", None)
+        subject = "A categorical column" if name is None else f"The categorical column {name!r}"
         raise ModelError(
-            f"The categorical column {getattr(column, 'name', '')!r} has {(codes < 0).sum()} "
+            f"{subject} has {(codes < 0).sum()} "
             "missing values. Drop those rows, or give them a category of their own."
         )
     return codes

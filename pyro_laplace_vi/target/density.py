@@ -1,5 +1,6 @@
 """The log joint of a replayed run."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import pyro.distributions as dist
@@ -12,7 +13,14 @@ from torch.nn.functional import softplus
 from ..gaussian.families import LOG_2PI
 from .enumeration import Elimination
 from .replay import Message, Replay
-from .validity import is_user_defined, parameter_checks, within_support
+from .validity import (
+    TOO_LARGE,
+    checked_distributions,
+    class_of,
+    may_leave_support,
+    parameter_checks,
+    within_support,
+)
 
 
 def log_joint(run: Replay) -> Tensor:
@@ -26,7 +34,9 @@ def log_joint(run: Replay) -> Tensor:
         terms += [_site_total(run, name) for name in names]
         flags += [flag for name in names for flag in _support_flags(run.sites[name])]
     total = sum(terms[1:], terms[0]).double()
-    if not (flags := flags + run.validation):
+    if run.layout.has_own_densities:
+        flags.append(total.abs() < TOO_LARGE)
+    if not flags:
         return total
     return total.where(torch.stack([flag.all() for flag in flags]).all(), -torch.inf)
 
@@ -90,15 +100,14 @@ def site_log_prob(run: Replay, name: str) -> Tensor:
 
 
 def _unchecked_log_prob(run: Replay, name: str) -> Tensor:
-    msg, recorded = run.sites[name], len(run.validation)
+    msg = run.sites[name]
     fn, value = msg["fn"], torch.as_tensor(msg["value"])
     if name in run.layout.fillers:
         # A mask hides a NaN from the density, but not from its gradient.
         counted = site_mask(msg)[(..., *[None] * fn.event_dim)]
         value = torch.where(counted, value, run.layout.fillers[name])
-    log_prob = _log_prob(fn, value, *msg["args"], **msg["kwargs"])
-    if len(run.validation) > recorded and not is_user_defined(fn):
-        del run.validation[recorded:]  # Our own checks cover it, and they know of masks.
+    with checked_distributions() if run.layout.has_own_densities else nullcontext():
+        log_prob = _log_prob(fn, value, *msg["args"], **msg["kwargs"])
     return scale_and_mask(log_prob, mask=msg["mask"])
 
 
@@ -107,9 +116,9 @@ def _log_prob(fn: Any, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return sum_rightmost(_log_prob(fn.base_dist, value), fn.reinterpreted_batch_ndims)
     if type(fn) is dist.MixtureSameFamily:
         return _mixture_log_prob(fn, value)
-    if type(fn) is dist.Binomial:
+    if class_of(fn) is dist.Binomial:
         return _binomial_log_prob(fn, value)
-    return fn.log_prob(value, *args, **kwargs)
+    return class_of(fn).log_prob(fn, value, *args, **kwargs)  # A site has checks of its own.
 
 
 def _mixture_log_prob(fn: dist.MixtureSameFamily, value: Tensor) -> Tensor:
@@ -132,8 +141,8 @@ def _parameter_flags(msg: Message) -> list[Tensor]:
 
 
 def _support_flags(msg: Message) -> list[Tensor]:
-    """A latent lies in its support by construction. An observed value may not."""
-    if not msg["is_observed"]:
+    """Most latents lie in their support by construction. An observed value may not."""
+    if not (msg["is_observed"] or may_leave_support(msg["fn"])):
         return []
     inside = within_support(msg["fn"], torch.as_tensor(msg["value"]))
     return [] if inside is None else [or_masked(inside, msg)]

@@ -121,8 +121,7 @@ def _first_run(program: Program, init_fn: InitFn, dim: int | None) -> tuple[Prot
 
 
 def _is_hand_made(fn: Any) -> bool:
-    # A GammaGaussianHMM does not keep the distributions that it is built from.
-    return isinstance(fn, dist.Unit | dist.GammaGaussianHMM) or is_user_defined(fn)
+    return isinstance(fn, dist.Unit) or is_user_defined(fn)
 
 
 def _unconstrain(msg: Message, support: Any) -> Tensor:

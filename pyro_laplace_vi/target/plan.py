@@ -36,8 +36,6 @@ class Plan:
     """Whether a run draws random numbers, as a minibatch or dropout does."""
     subsampled: tuple[str, ...]
     """The plates that cover only some of their rows."""
-    validates: bool = False
-    """Whether runs record Pyro's own validation, for the densities that the model computes."""
 
     def affordable(self, work: int, most: int) -> int:
         """The largest power of two of points that stays within `work`."""

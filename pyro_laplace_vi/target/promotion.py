@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .data import as_array, as_tensor, hides_entries, version_of
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
-_NARROW_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.uint16, torch.uint32)
+_NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.uint16, torch.uint32)
 _CONVERTERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _BUFFER_MAKERS = {
     f"{prefix}{kind}{suffix}"

@@ -16,6 +16,7 @@ from .enumeration import Enumerate
 from .layout import Layout, Site
 from .program import Program
 from .supports import bijection, is_real
+from .validity import checked_distributions
 
 Message = dict[str, Any]
 
@@ -53,8 +54,6 @@ class Replay(Messenger):
         self.subsampled: list[str] = []
         self.given_rows: dict[str, Tensor] = {}
         """The indices that the model itself passes as a plate's `subsample`."""
-        self.validation: list[Tensor] = []
-        """What Pyro's validation found, if it was recorded."""
         self.log_jacobians: list[Tensor] = []
         self.wanted: set[str] | None = None
 
@@ -63,6 +62,8 @@ class Replay(Messenger):
         self.wanted = None if until is None else set(until)
         with suppress(Finished), ExitStack() as handlers:
             handlers.enter_context(self)
+            if self.layout.has_own_densities:
+                handlers.enter_context(checked_distributions())
             if self.layout.enumerated and self.discrete is None:
                 handlers.enter_context(Enumerate(-1 - self.layout.plate_depth))
             program()

@@ -3,12 +3,10 @@
 import copy
 import math
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from dataclasses import replace
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
-import pyro.distributions as dist
 import torch
 from torch import Tensor
 
@@ -23,7 +21,6 @@ from .plan import Plan, make_plan
 from .program import Program
 from .replay import Replay
 from .seeding import seeded
-from .validity import recorded_validation
 
 Solver = Callable[[int, Simulator, Signature, Tensor], tuple[Tensor, Tensor]]
 """Answers a model's n-th simulator call for rows of inputs, with outputs and log weights."""
@@ -73,17 +70,11 @@ class Target:
         self.indices: dict[str, Tensor] = {}
         """Minibatches that a guide has drawn, by plate."""
         self.last_run: dict[str, Any] = dict(like.last_run) if like else {}
-        self.plan: Plan = like.plan if like else self._make_plan(layout.rehearsal(x))
-
-    def _make_plan(self, x: Tensor) -> Plan:
-        at_point = partial(self._at_point, validates=False)
-        plan = make_plan(at_point, x, self.last_run, self.layout)
-        if self.layout.has_own_densities and dist.is_validation_enabled():
-            # Validation may refuse code that works without it, such as NumPy data in `log_prob`.
-            with suppress(ValueError, RuntimeError), seeded(0), torch.no_grad():
-                plan.batcher.map(partial(self._at_point, validates=True), x.detach()[None])
-                return replace(plan, validates=True)
-        return plan
+        self.plan: Plan = (
+            like.plan
+            if like
+            else make_plan(self._at_point, layout.rehearsal(x), self.last_run, layout)
+        )
 
     @property
     def params(self) -> dict[str, Tensor]:
@@ -159,7 +150,7 @@ class Target:
     def traced(self, x: Tensor) -> Tensor:
         """The log joint at each row, in one piece and with its autograd graph."""
         x = self.solved(x)
-        values = self._map(partial(self._at_point, validates=self.plan.validates), x)
+        values = self._map(self._at_point, x)
         return values + x[:, -1] if self.layout.calls else values
 
     def terms(self, x: Tensor) -> Tensor:
@@ -190,17 +181,15 @@ class Target:
         with seeded(self.seed) if self.plan.is_random else nullcontext():
             return self.plan.batcher.map(fn, x)
 
-    def _at_point(self, point: Tensor, *, validates: bool) -> Tensor:
-        run = Replay(self.layout, point, indices=self.indices)
-        with recorded_validation(run.validation) if validates else nullcontext():
-            value = log_joint(run.run(self.program))
+    def _at_point(self, point: Tensor) -> Tensor:
+        run = Replay(self.layout, point, indices=self.indices).run(self.program)
         self.last_run.update(
             params={name: leaf for name, leaf in run.params.items() if leaf.requires_grad},
             simulators=run.simulators,
             subsampled=tuple(run.subsampled),
             given_rows={n: rows for n, rows in run.given_rows.items() if n in run.subsampled},
         )
-        return value
+        return log_joint(run)
 
     def _inputs_at(self, index: int, point: Tensor) -> Tensor:
         return Replay(self.layout, point).inputs_of_call(self.program, index)

@@ -5,8 +5,9 @@ distributions then give a finite density to an impossible parameter or value. Th
 that has happened, so that the point can be given zero density.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import pyro.distributions as dist
@@ -14,7 +15,6 @@ import torch
 from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
 from torch.distributions import Distribution, constraints
-from torch.overrides import TorchFunctionMode
 
 from .supports import all_rightmost, elementwise, is_real, support_of, within_bounds
 
@@ -26,6 +26,17 @@ _SELF_CHECKING = (
     torch.distributions.Laplace,
     torch.distributions.Uniform,
 )
+_CHECKED_BY_THEIR_PARTS = (
+    torch.distributions.Independent,
+    torch.distributions.MixtureSameFamily,
+    dist.MaskedDistribution,
+    dist.Unit,
+    dist.Delta,
+)
+# The log density of an impossible value. Unlike minus infinity, it vanishes when multiplied by 0.
+IMPOSSIBLE = -1e290
+# A log density of this size, with either sign, has such a term in it.
+TOO_LARGE = 1e260
 
 
 class ParameterCheck(NamedTuple):
@@ -42,6 +53,9 @@ def parameter_checks(fn: Any, *, every: bool = False) -> Iterator[ParameterCheck
     """
     if isinstance(fn, _SELF_CHECKING) and not every:
         return
+    if isinstance(fn, dist.GammaGaussianHMM):  # It does not keep its Gamma distribution.
+        concentration = fn._init.alpha + 1 - fn.hidden_dim / 2
+        yield ParameterCheck("concentration", constraints.positive, concentration > 0)
     parts = _parts(fn)
     for name, constraint in _constraints(fn).items():
         # A property reads a parameter of a part, if there are parts. A lazy one is never given.
@@ -77,6 +91,11 @@ def within_support(fn: Any, value: Tensor) -> Tensor | None:
         return None
 
 
+def may_leave_support(fn: Any) -> bool:
+    """Whether a latent's bijection may reach further than its distribution does."""
+    return isinstance(fn, dist.MaskedMixture) or any(map(may_leave_support, _parts(fn)))
+
+
 def is_user_defined(fn: Any) -> bool:
     """Whether any part of a distribution is of a class that comes from neither Pyro nor torch."""
     is_known = type(fn).__module__.startswith(("pyro.", "torch."))
@@ -84,27 +103,49 @@ def is_user_defined(fn: Any) -> bool:
 
 
 @contextmanager
-def recorded_validation(flags: list[Tensor]) -> Iterator[None]:
-    """Turn validation on, and have it append its findings to `flags` where it would raise.
+def checked_distributions() -> Iterator[None]:
+    """Make new distributions check themselves, for a model that calls their `log_prob` or `cdf`.
 
-    This reaches the distributions that are no site's, as in `pyro.factor("f", d.log_prob(y))`.
+    The result is checked entry by entry, so a model may still mask or discard an impossible one.
     """
-    with dist.util.validation_enabled(True), _Recorder(flags):
+    initialise = Distribution.__init__
+
+    def initialise_checked(self: Distribution, *args: Any, **kwargs: Any) -> None:
+        initialise(self, *args, **kwargs)
+        self.__class__ = _checked_class(class_of(self))
+
+    Distribution.__init__ = initialise_checked  # type: ignore[method-assign]
+    try:
         yield
+    finally:
+        Distribution.__init__ = initialise  # type: ignore[method-assign]
 
 
-class _Recorder(TorchFunctionMode):
-    def __init__(self, flags: list[Tensor]) -> None:
-        super().__init__()
-        self.flags = flags
+def class_of(fn: Any) -> Any:
+    """The class that the model gave a distribution."""
+    return vars(type(fn)).get("unchecked", type(fn))
 
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        if func is not torch._is_all_true:  # Every check in `torch.distributions` ends in this.
-            return func(*args, **(kwargs or {}))
-        self.flags.append(args[0])
-        return True
+
+@cache
+def _checked_class(cls: Any) -> Any:
+    if issubclass(cls, _SELF_CHECKING + _CHECKED_BY_THEIR_PARTS):
+        return cls
+
+    def log_prob(self: Any, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result = cls.log_prob(self, value, *args, **kwargs)
+        flags = [check.valid for check in parameter_checks(self)]
+        for flag in [*flags, within_support(self, torch.as_tensor(value))]:
+            result = result if flag is None else result.double().where(flag, IMPOSSIBLE)
+        return result
+
+    def cdf(self: Any, value: Tensor) -> Tensor:
+        result = cls.cdf(self, value)
+        for check in parameter_checks(self):
+            result = result.where(check.valid, torch.nan)
+        return result
+
+    members = {"log_prob": log_prob, "cdf": cdf, "unchecked": cls, "__module__": cls.__module__}
+    return type(cls)(cls.__name__, (cls,), members)
 
 
 def _parts(fn: Any) -> list[Distribution]:

@@ -15,6 +15,7 @@ import torch
 
 from benchmarks.problems import dead_region
 from benchmarks.problems.beacons import Beacons
+from benchmarks.scores import draw_errors
 from pyro_laplace_vi import (
     AutoFullCovariance,
     CheckpointError,
@@ -109,7 +110,7 @@ def test_a_race_between_starts_is_not_changed_by_a_small_budget(tmp_path, budget
 def test_a_region_where_the_solver_fails_holds_no_answer(seed, dtype):
     torch.set_default_dtype(dtype)
     result = fit(dead_region.model, Simulator(dead_region.solver), seed=seed)
-    assert max(dead_region.errors(result.sample(4000)["x"])) < 0.2
+    assert max(draw_errors(result.sample(4000), {"x": dead_region.moments()})) < 0.2
 
 
 @pytest.mark.parametrize("budget", [9, 17, 25])

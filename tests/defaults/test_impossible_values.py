@@ -130,6 +130,9 @@ def masked_by_handler(a):
         masked_by_handler,
         lambda a: pyro.sample("y", dist.Beta(a, 2.0).mask(COUNTED), obs=SHARES),
         lambda a: pyro.factor("y", dist.Beta(a, 2.0).log_prob(SHARES) * COUNTED),
+        lambda a: pyro.factor(
+            "y", torch.distributions.Beta(a, 2.0).expand([12]).log_prob(SHARES) * COUNTED
+        ),
         lambda a: pyro.sample("y", Wrapped(a), obs=SHARES),
     ],
 )
@@ -146,6 +149,50 @@ def test_a_concentration_with_a_normal_prior_stays_positive(observe):
     )
     draws = fit(model).sample(4000)["a"]
     assert (draws.mean().item(), draws.std().item()) == pytest.approx((mean, sd), abs=0.15 * sd)
+
+
+SOME_MISSING = torch.tensor([-1.0, 0.5, 0.7, 0.2] * 10)
+PRESENT = SOME_MISSING > 0
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda fn: fn.mask(PRESENT).log_prob(SOME_MISSING).sum(),
+        lambda fn: fn.log_prob(SOME_MISSING)[PRESENT].sum(),
+        lambda fn: (fn.log_prob(SOME_MISSING) * PRESENT).sum(),
+        lambda fn: torch.where(PRESENT, fn.log_prob(SOME_MISSING), 0.0).sum(),
+        lambda fn: (fn.log_prob(SOME_MISSING).exp() + ~PRESENT).log().sum(),
+    ],
+)
+def test_a_model_may_discard_the_impossible_entries_of_its_own_log_prob(total):
+    def model():
+        rate = pyro.sample("rate", dist.Gamma(1.0, 1.0))
+        pyro.deterministic("only reported", dist.Exponential(1.0).cdf(2 - rate))
+        pyro.factor("y", total(dist.Exponential(rate)))
+
+    assert fit(model).summary()["mean"]["rate"] == pytest.approx(31 / 15, abs=0.01)
+    assert type(dist.Exponential(1.0)) is dist.Exponential
+
+
+def test_impossible_entries_of_a_factor_that_are_not_discarded_are_named():
+    def model():
+        rate = pyro.sample("rate", dist.Gamma(1.0, 1.0))
+        pyro.factor("y", dist.Exponential(rate).log_prob(SOME_MISSING).sum())
+
+    with pytest.raises(ModelError, match=r"'y'.*outside a distribution's support"):
+        fit(model)
+
+
+@poor_fit
+@may_stall
+def test_a_masked_mixture_of_transformed_priors_keeps_to_their_support():
+    def model():
+        parts = shifted_exponential(2.0), shifted_exponential(2.0, 2.0)
+        x = pyro.sample("x", dist.MaskedMixture(torch.tensor(True), *parts))
+        pyro.sample("y", dist.Normal(x, 0.1), obs=torch.tensor(1.0))
+
+    assert 2 < fit(model).guide.median()["x"] < 2.05
 
 
 def test_each_component_of_a_mixture_has_its_own_support():

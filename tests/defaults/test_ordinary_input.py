@@ -269,12 +269,20 @@ def test_indices_and_data_of_any_ordinary_type(data, dtype):
     ("column", "message"),
     [
         ((CODES + 1).astype("category"), r"argument 1 is a categorical.*\.cat\.codes"),
+        (NAMES.astype(str), r"argument 1 .* holds text.*\.cat\.codes"),
         (NAMES.where(NAMES != "c").rename("county"), "'county' has 4 missing values"),
     ],
 )
 def test_a_categorical_column_that_is_ambiguous_is_named(column, message):
     with pytest.raises(ModelError, match=message):
         fit(indexed, column, LEVELS)
+
+
+@pytest.mark.filterwarnings("ignore:indexing with dtype torch.uint8")
+def test_bytes_of_zeros_and_ones_are_a_mask_where_they_fit_as_one():
+    chosen, y = np.array([0, 0, 1, 1], np.uint8), torch.tensor([-99.0, -99, 5, 5])
+    assert moments(fit(lambda: location(y[chosen])))[0] == pytest.approx(exact([5, 5])[0], abs=0.01)
+    assert fit(indexed, chosen, y / 10).summary()["mean"].iloc[1] == pytest.approx(0.5, abs=0.01)
 
 
 def test_a_fit_under_inference_mode(tmp_path):
