@@ -29,12 +29,12 @@ def describe(target: Target, guide: BaseGuide) -> dict[str, Any]:
         "points": x,
         "examples": examples,
         "readings": _readings(target, x, examples),
-        "declared_supports": target.program.declared_supports,
+        "declared_supports": target.program.as_in_format_1,
     }
 
 
-def uses_declared_supports(description: dict[str, Any]) -> bool:
-    """Format 1 does not say, and always did."""
+def is_of_format_1(description: dict[str, Any]) -> bool:
+    """Whether the fit was made by the code of format 1, which did not yet write this key."""
     return description.get("declared_supports", True)
 
 
@@ -43,7 +43,7 @@ def has_other_coordinates(description: dict[str, Any], target: Target) -> bool:
     supports = (elementwise(site.support) for site in target.layout.sites.values())
     same_sites = description["shapes"] == _shapes(target)
     is_mapped = any(isinstance(support, Image) for support in supports)
-    return same_sites and is_mapped and uses_declared_supports(description)
+    return same_sites and is_mapped and is_of_format_1(description)
 
 
 def matches(description: dict[str, Any], target: Target, guide: BaseGuide) -> str | None:
@@ -65,7 +65,10 @@ def matches(description: dict[str, Any], target: Target, guide: BaseGuide) -> st
     sizes[:, :-1] = 1e-3 * readings[:, :-1].abs().nan_to_num().amax(0)
     allowed = rounding["rtol"] * readings.abs().nan_to_num() + rounding["atol"] * sizes
     old = description["readings"]
-    if not (((readings - old).abs() <= allowed) | readings.isclose(old, 0, 0, True)).all():
+    agrees = ((readings - old).abs() <= allowed) | readings.isclose(old, 0, 0, equal_nan=True)
+    if target.program.as_in_format_1:  # It gave impossible values a density.
+        agrees |= readings == -torch.inf
+    if not agrees.all():
         return "the data, priors or likelihood differ"
     return None
 

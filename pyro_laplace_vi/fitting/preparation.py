@@ -144,7 +144,8 @@ def _on_all_rows(program: Program, layout: Layout, start: Tensor) -> Target:
                 ", so it holds only a minibatch. Pass it all the data and index that with the "
                 "indices that the plate yields, or train on minibatches in a pyro.infer.SVI loop."
             ) from error
-        target = (target.last_run["given_rows"] and _on_given_rows(target)) or whole
+        keeps_rows = target.last_run["given_rows"] and not program.as_in_format_1
+        target = (keeps_rows and _on_given_rows(target)) or whole
     if target.plan.is_random:
         raise ModelError(
             "The model draws random numbers outside its sample sites, as dropout, a hand-made "

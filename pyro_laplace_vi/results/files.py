@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map
 
 from ..errors import CheckpointError
 from ..fitting.history import History, Step
-from ..fitting.identity import describe, matches, uses_declared_supports
+from ..fitting.identity import describe, is_of_format_1, matches
 from ..fitting.preparation import prepare
 from ..fitting.status import Status
 from ..guides.base import BaseGuide
@@ -20,7 +20,7 @@ from ..roms.surrogate import Surrogate
 from ..simulators.ledger import Ledger
 from ..simulators.signature import Signature
 from ..storage import archive
-from ..target.data import with_nan_under_mask
+from ..target.data import with_nan_under_mask, without_mask
 from ..target.handlers import refuse_enclosing_handlers
 from ..target.program import Model, Program
 from ..target.seeding import seeded
@@ -78,8 +78,10 @@ def load(
             f"{path} was fitted with a customised {name}. Pass a new one as guide=."
         )
     ledger = _Examples(saved)
-    args, kwargs = tree_map(with_nan_under_mask, (args, model_kwargs or {}))
-    program = Program(model, args, kwargs, uses_declared_supports(saved["model"]))
+    is_old = is_of_format_1(saved["model"])
+    unmask = without_mask if is_old else with_nan_under_mask
+    args, kwargs = tree_map(unmask, (args, model_kwargs or {}))
+    program = Program(model, args, kwargs, as_in_format_1=is_old)
     with seeded(0), pyro.settings.context(module_local_params=False), ledger.open():
         refuse_enclosing_handlers("load")
         guide, target, *_ = prepare(

@@ -50,6 +50,10 @@ def with_nan_under_mask(value: Any) -> Any:
     return np.ma.array(array, mask=value.mask)
 
 
+def without_mask(value: Any) -> Any:
+    return value.data if hides_entries(value) else value
+
+
 def hides_entries(value: Any) -> bool:
     is_masked = isinstance(value, np.ndarray) and isinstance(getattr(value, "mask", 0), np.ndarray)
     return is_masked and value.dtype.names is None and bool(value.mask.any())

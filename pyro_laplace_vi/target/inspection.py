@@ -9,7 +9,7 @@ from pyro.infer.autoguide import init_to_sample
 from torch import Tensor
 
 from ..errors import CheckpointError, ModelError, SimulatorError
-from .checks import check_observed, check_shape
+from .checks import check_observed, check_shape, has_gaps
 from .density import is_factor, site_mask
 from .dependence import drop_masked_entries, mark_moving_supports, mark_simulated
 from .layout import Call, Layout, Site
@@ -67,11 +67,14 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
         try:
             check_observed(msg, validate=dist.is_validation_enabled())
         except ModelError:
-            # What is computed from the latents, such as a residual, may be valid elsewhere.
-            elsewhere = prototype(program, init_to_sample, dim, []).sites[name]["value"]
-            if elsewhere.isclose(msg["value"], 0, 0, equal_nan=True).all():
+            # A residual, or a bound that is set by an enumerated count, may be valid elsewhere.
+            other = prototype(program, init_to_sample, dim, []).sites[name]
+            is_same = other["value"].isclose(msg["value"], 0, 0, equal_nan=True).all()
+            if is_same and (
+                has_gaps(msg["value"]) or repr(other["fn"].support) == repr(msg["fn"].support)
+            ):
                 raise
-    declared = program.declared_supports
+    declared = program.as_in_format_1
     supports = {n: m["fn"].support if declared else support_of(m["fn"]) for n, m in latents.items()}
     starts = {name: _unconstrain(msg, supports[name]) for name, msg in latents.items()}
     values = [torch.as_tensor(msg["value"]) for msg in [*latents.values(), *observed.values()]]

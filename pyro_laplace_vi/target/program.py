@@ -19,8 +19,11 @@ class Program:
     model: Model
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
-    declared_supports: bool = False
-    """Whether to take a transformed prior's support as torch declares it, as format 1 did."""
+    as_in_format_1: bool = False
+    """Whether to read the model as the files of format 1 did, which is how they can be opened.
+
+    That is with a transformed prior's support as torch declares it, and on all of a plate's rows.
+    """
     signature: list[tuple[Any, ...]] = field(init=False)
     """For each input as it was at the call, its shape and what changes whenever it does."""
 

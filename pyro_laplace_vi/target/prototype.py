@@ -106,7 +106,7 @@ class _Start(InitMessenger):
         self.afresh = self.has_simulated = False
 
     def support_of(self, msg: Message) -> Any:
-        return msg["fn"].support if self.program.declared_supports else support_of(msg["fn"])
+        return msg["fn"].support if self.program.as_in_format_1 else support_of(msg["fn"])
 
     def _pyro_simulate(self, msg: Message) -> None:
         simulator, inputs = msg["args"]

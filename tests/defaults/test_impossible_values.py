@@ -214,6 +214,28 @@ def test_each_component_of_a_mixture_has_its_own_support():
     assert fit(model).sample(4000)["logit"].mean().item() == pytest.approx(mean, abs=0.1 * sd)
 
 
+@poor_fit
+def test_an_enumerated_count_may_bound_the_data():
+    seen = torch.tensor([[3.0], [5.0], [4.0]]).expand(3, 10)
+
+    def model():
+        chance = pyro.sample("chance", dist.Beta(1.0, 1.0))
+        with pyro.plate("sites", 10, dim=-1):
+            prior = dist.Categorical(logits=torch.zeros(9))
+            count = pyro.sample("count", prior, infer={"enumerate": "parallel"})
+            with pyro.plate("visits", 3, dim=-2):
+                pyro.sample("y", dist.Binomial(count, chance), obs=seen)
+
+    def log_density(chance):
+        each = dist.Binomial(torch.arange(5.0, 9)[:, None], chance[:, None, None]).log_prob(
+            seen[:, 0]
+        )
+        return 10 * each.sum(-1).logsumexp(-1)
+
+    mean, sd = grid_moments(log_density, 0.01, 0.99)
+    assert fit(model).summary()["mean"]["chance"] == pytest.approx(mean, abs=0.2 * sd)
+
+
 def test_data_outside_a_transformed_support_are_named():
     def model():
         pyro.sample("y", shifted_exponential(3.0, pyro.sample("r", dist.Gamma(2, 2))), obs=WAITS)

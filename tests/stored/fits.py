@@ -53,6 +53,16 @@ def bounded(solve):
     pyro.sample("readings", dist.Normal(solve(theta), 0.02).to_event(1), obs=READINGS)
 
 
+def held_out(y):
+    """Version 1 ignored both the array's mask and the plate's rows."""
+    level = pyro.sample("level", dist.Normal(COUNTS.new_zeros(()), 10.0))
+    with pyro.plate("rows", len(y), subsample=torch.arange(4)) as rows:
+        pyro.sample("y", dist.Normal(level, 1.0), obs=y[rows.numpy()])
+
+
+MASKED_COUNTS = np.ma.masked_equal(COUNTS.numpy(), 9)
+
+
 if __name__ == "__main__":
     folder = FOLDER / f"v{VERSION}"
     folder.mkdir()
@@ -62,3 +72,4 @@ if __name__ == "__main__":
     fit(readings, solve, seed=0, checkpoint=folder / "checkpoint").save(folder / "simulator.npz")
     solve = Simulator(decay)
     fit(bounded, solve, seed=0, checkpoint=folder / "bounded").save(folder / "bounded.npz")
+    fit(held_out, MASKED_COUNTS, seed=0).save(folder / "held_out.npz")

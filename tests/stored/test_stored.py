@@ -8,7 +8,16 @@ from torch.testing import assert_close
 from pyro_laplace_vi import AutoMeanField, CheckpointError, Simulator, load
 from pyro_laplace_vi.storage import archive
 from tests.models import fit, poor_fit
-from tests.stored.fits import FOLDER, GUIDES, bounded, counts, decay, readings
+from tests.stored.fits import (
+    FOLDER,
+    GUIDES,
+    MASKED_COUNTS,
+    bounded,
+    counts,
+    decay,
+    held_out,
+    readings,
+)
 
 pytestmark = pytest.mark.parametrize("version", range(1, archive.VERSION + 1))
 
@@ -71,3 +80,9 @@ def test_a_stored_checkpoint_with_no_version_serves_the_same_solver_only(version
     resumed = fit(bounded, solve := Simulator(decay), checkpoint=folder)
     assert resumed.num_runs == paid_for + solve.num_runs
     assert_same_posterior(resumed, fit(bounded, Simulator(decay)))
+
+
+def test_a_stored_result_opens_as_it_was_even_if_its_data_were_misread(version):
+    stored = load(FOLDER / f"v{version}" / "held_out.npz", held_out, MASKED_COUNTS)
+    rows = MASKED_COUNTS.data if version == 1 else MASKED_COUNTS[:4].compressed()
+    assert stored.summary()["mean"]["level"] == pytest.approx(rows.mean(), abs=0.02)
