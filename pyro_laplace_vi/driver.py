@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from .elbo.score import ScoreELBO
 from .errors import ConvergenceWarning, PoorFitWarning, require_positive
-from .fitting.checkpoint import Checkpoint, Diverged
+from .fitting.checkpoint import Checkpoint, ReplayMismatch
 from .fitting.history import History, Step
 from .fitting.preparation import prepare
 from .fitting.routes import Route, Unsound
@@ -213,8 +213,8 @@ def _follow(
         return Status.MAX_STEPS, 0
     except Improper as improper:
         return Status.IMPROPER, improper.args[0]
-    except Diverged:
-        history.ledger.skip_to_saved(route, history)
+    except ReplayMismatch:
+        history.ledger.restart_from_saved(route, history)
         return _follow(route, history, max_steps, callback, bar)
     except BaseException as error:
         history.restore()

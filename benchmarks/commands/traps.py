@@ -10,7 +10,7 @@ import torch
 from benchmarks.output import Record, collect, command_parser, print_table
 from benchmarks.problems import dead_region
 from benchmarks.problems.beacons import Beacons
-from benchmarks.scores import NUM_DRAWS
+from benchmarks.scores import NUM_DRAWS, draw_errors
 from pyro_laplace_vi import Result, Simulator, fit
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
@@ -57,7 +57,7 @@ def _dead_region(seeds: range) -> Iterator[Record]:
     for dtype in DTYPES:
         for seed in seeds:
             result, warned = _fit(dtype, seed, dead_region)
-            errors = dead_region.errors(result.sample(NUM_DRAWS)["x"])
+            errors = draw_errors(result.sample(NUM_DRAWS), {"x": dead_region.moments()})
             yield {
                 "dtype": dtype,
                 "seed": seed,

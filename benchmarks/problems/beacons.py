@@ -7,7 +7,10 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
+from scipy.special import softmax
 from torch import Tensor
+
+from benchmarks.scores import Moments
 
 NOISE = 0.01
 # The posterior's sds are under 0.05, and its modes are over 1 apart.
@@ -34,11 +37,19 @@ class Beacons:
         y = torch.as_tensor(self.y, dtype=torch.get_default_dtype())
         pyro.sample("y", dist.Normal(solve(place), NOISE).to_event(1), obs=y)
 
+    def moments(self) -> Moments:
+        grid, mass = self._grid()
+        mean = mass @ grid
+        return Moments(mean, np.sqrt(mass @ np.square(grid - mean)))
+
     def mass_near(self, place: Tensor) -> float:
-        """The share of the posterior in the mode at `place`, from a grid."""
+        """The share of the posterior in the mode at `place`."""
+        grid, mass = self._grid()
+        return float(mass[np.linalg.norm(grid - place.numpy(), axis=-1) < MODE_RADIUS].sum())
+
+    def _grid(self) -> tuple[np.ndarray, np.ndarray]:
+        """Points, and the posterior's mass at each."""
         line = np.linspace(-3, 3, 601)
-        grid = np.stack(np.meshgrid(line, line), -1)
+        grid = np.stack(np.meshgrid(line, line), -1).reshape(-1, 2)
         squares = np.square(grid).sum(-1) + np.square((self.solver(grid) - self.y) / NOISE).sum(-1)
-        density = np.exp((squares.min() - squares) / 2)
-        is_near = np.linalg.norm(grid - place.numpy(), axis=-1) < MODE_RADIUS
-        return float(density[is_near].sum() / density.sum())
+        return grid, softmax(-squares / 2)

@@ -9,6 +9,8 @@ import torch
 from scipy.stats import truncnorm
 from torch import Tensor
 
+from benchmarks.scores import Moments
+
 # Without the dead half, the posterior is Gaussian with this mean and sd in both coordinates.
 MEAN, SD = 4 / 4.25, 4.25**-0.5
 
@@ -21,9 +23,6 @@ def model(solve: Callable[[Tensor], Tensor]) -> None:
     pyro.factor("f", solve(pyro.sample("x", dist.Normal(torch.zeros(2), 2.0).to_event(1))))
 
 
-def errors(draws: Tensor) -> tuple[float, float]:
-    """The worst error in a mean, in sds, and in a log sd."""
+def moments() -> Moments:
     cut = truncnorm(-MEAN / SD, np.inf, MEAN, SD)
-    means, sds = np.array([cut.mean(), MEAN]), np.array([cut.std(), SD])
-    x = draws.double().numpy()
-    return np.abs((x.mean(0) - means) / sds).max(), np.abs(np.log(x.std(0) / sds)).max()
+    return Moments(np.array([cut.mean(), MEAN]), np.array([cut.std(), SD]))

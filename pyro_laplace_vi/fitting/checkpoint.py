@@ -2,11 +2,14 @@
 
 A fit is a function of its seed and its runs. So it resumes by starting again and reading each run
 from disk, which ends exactly as an unbroken fit does. If it asks for a run that it did not ask for
-before (on another machine, or with other settings), it goes on from the saved state instead.
+before (on another machine, or with other settings), it restarts from the saved state instead. That
+restart is saved too, and later replays begin there.
 """
 
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from ..simulators.journal import Run
 from ..simulators.stored import StoredRuns, foreign
@@ -19,7 +22,7 @@ from .routes import Route
 MAX_STORED_FACTOR_DIM = 50
 
 
-class Diverged(Exception):
+class ReplayMismatch(Exception):
     """A replay has left the path of the fit that wrote the checkpoint."""
 
 
@@ -33,6 +36,8 @@ class Checkpoint(StoredRuns):
         self.manifest: dict[str, Any] = manifest or {"seed": None, "solvers": [], "model": None}
         super().__init__(folder, self.manifest["solvers"], max_runs)
         self.is_replaying = False
+        self.restart: dict[str, Any] | None = None
+        """The step, params and runs from which the fit last began again."""
         self.has_stray_runs = manifest is None and bool(self.earlier)
         """Whether there are runs that no replay may find, as their fit is not on record."""
         if manifest is None:
@@ -44,6 +49,10 @@ class Checkpoint(StoredRuns):
         seed = self.manifest["seed"] if seed is None else seed
         self.manifest["seed"] = new() if seed is None else int(seed)
         return self.manifest["seed"]
+
+    @property
+    def is_established(self) -> bool:
+        return self.manifest["model"] is not None or self.has_stray_runs
 
     def name_solvers(self) -> None:
         if self.withheld is None:
@@ -65,43 +74,63 @@ class Checkpoint(StoredRuns):
         if self.saved is not None and self.saved["values"].keys() != history.values.keys():
             self.saved = None  # It is another guide's. The runs are as good as ever.
         self.is_replaying = self.saved is not None or self.has_stray_runs
-        if self.is_replaying and not route.target.layout.calls:
-            self.skip_to_saved(route, history)  # With no runs to read, a replay would save nothing.
+        self.initial_values = history.values
+        if self.saved is not None and not route.target.layout.calls:
+            self.restart_from_saved(route, history)  # With no runs to read, a replay saves nothing.
+        elif self.saved is not None and self.saved.get("restart"):
+            self.restart = self.saved["restart"]
+            self._go_to_restart(route, history, self.saved["steps"])
+            if len(history.steps) == len(self.saved["steps"]):  # There is nothing more to replay.
+                self.saved, self.is_replaying = None, False
 
     def start_over(self) -> None:
-        """Forget the model and the state, but not the runs."""
         self.manifest["model"], self.saved, self.is_replaying = None, None, False
 
-    def skip_to_saved(self, route: Route, history: History) -> None:
-        saved, self.saved, self.is_replaying = self.saved, None, False
-        calls = route.target.layout.calls
+    def restart_from_saved(self, route: Route, history: History) -> None:
+        saved = self.saved or {"steps": [], "values": self.initial_values}
+        self.saved, self.is_replaying = None, False
+        self.restart = {
+            "step": len(saved["steps"]),
+            "values": saved["values"],
+            "has_converged": saved.get("has_converged", False),
+            "runs": sorted(self.stored),
+        }
+        self._go_to_restart(route, history, saved["steps"])
+        self._write_state(history)
+
+    def _go_to_restart(self, route: Route, history: History, steps: list[dict[str, Any]]) -> None:
+        restart, calls = self.restart, route.target.layout.calls
+        assert restart is not None
         for call, simulator in zip(calls, route.target.simulators):
             self.meet(simulator, call.inputs)
-            self.recall_all(simulator, call.inputs)
-        route.inherits_runs = True
-        if saved is None:
-            return
-        history.steps, history.values = [Step(**step) for step in saved["steps"]], saved["values"]
+            self.recall_all(simulator, call.inputs, set(restart["runs"]))
+        history.steps = [Step(**step) for step in steps[: restart["step"]]]
+        history.values, history.has_converged = restart["values"], restart["has_converged"]
         history.restore()
-        route.resumes = True
+        torch.default_generator.manual_seed(self.manifest["seed"] + 1 + len(restart["runs"]))
+        route.inherits_runs, route.resumes = True, bool(history.steps)
         # A search that was cut short may be in a false mode, so it must look around again.
-        route.explore &= bool(calls) and not saved.get("has_converged")
-        self.num_runs = max(self.num_runs, history.steps[-1].num_runs)
+        route.explore &= bool(calls) and not restart["has_converged"]
+        self.num_runs = max([self.num_runs, *(step.num_runs for step in history.steps[-1:])])
 
     def save(self, history: History) -> None:
         if self.saved is not None and len(history.steps) < len(self.saved["steps"]):
             return
-        if self.remaining < 1 and not history.has_converged:
-            return  # The budget may have cut this step's batch short, which a replay would not.
         self.saved, self.is_replaying = None, self.is_replaying and self.saved is None
-        large = len(history.steps[-1].loc) > MAX_STORED_FACTOR_DIM
+        if (
+            self.remaining >= 1
+        ):  # Else the budget may have cut a batch short, as a replay would not.
+            self._write_state(history)
+
+    def _write_state(self, history: History) -> None:
+        large = any(len(step.loc) > MAX_STORED_FACTOR_DIM for step in history.steps[:1])
         steps = [vars(step) | ({"scale_tril": None} if large else {}) for step in history.steps]
         state = {"steps": steps, "values": history.values, "has_converged": history.has_converged}
-        self.folder.write(STATE, state | {"manifest": self.manifest})
+        self.folder.write(STATE, state | {"manifest": self.manifest, "restart": self.restart})
 
     def reserve(self, count: int, *, are_new: bool = False) -> None:
         if are_new and self.is_replaying and (self.saved is not None or self.unread):
-            raise Diverged
+            raise ReplayMismatch
         super().reserve(count)
 
     def record(self, simulator: Any, key: str, run: Run) -> None:

@@ -33,6 +33,7 @@ from .stopping import SETTLED
 # Batches are multiples of this, so that 2, 4 or 8 workers all stay busy.
 WORKERS = 8
 MAX_SUBSTEPS = 12
+MAX_STEEPENINGS = 4
 # A run whose log joint is this many times further from the best than is usual counts as failed.
 HOPELESS = 1e6
 DIFFERENCE_STEP = 1e-3
@@ -111,7 +112,15 @@ class Rounds:
         try:
             if not local.changes or local.changes[-1] > 1:
                 q = find_start(cheap, q, explore=False)
-            local.head_for(*self._substeps(cheap, q, 2 if racing else MAX_SUBSTEPS))
+            goal, elbo = self._substeps(cheap, q, 2 if racing else MAX_SUBSTEPS)
+            # Few runs give a failing region a soft edge, which a steep likelihood pushes through.
+            for _ in range(MAX_STEEPENINGS):
+                if not local.surrogate.chance_of_success(goal.loc[None]) < 0.5:
+                    break
+                for rom in local.surrogate.roms:
+                    rom.steepness *= 4
+                goal, elbo = self._substeps(cheap, local.q, MAX_SUBSTEPS)
+            local.head_for(goal, elbo)
         except ModelError:  # The ROM has no density here. Runs nearer the centre may give it one.
             local.head_for(local.q.scaled(0.5), -math.inf)
 

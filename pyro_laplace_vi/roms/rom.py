@@ -31,6 +31,8 @@ class Rom:
         self.simulator, self.signature = simulator, signature
         self.batches: list[tuple[Tensor, Tensor]] = []
         self.error = torch.inf
+        self.steepness = 1.0
+        """Multiplies the logit of success, which moves no edge of a failing region."""
         self._predict: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
 
     @property
@@ -71,12 +73,14 @@ class Rom:
         guesses = self._honest_guesses(inputs[chosen], outputs, space)
         guesses = guesses if guesses is not None and guesses.isfinite().all() else None
         regression = regress(points[chosen], outputs, guesses, max_runs if spacing else NEAR_RUNS)
-        wall = failing_region(points, succeeded)
+        wall, self.steepness = failing_region(points, succeeded), 1.0
 
         def predict(rows: Tensor) -> tuple[Tensor, Tensor]:
             at = space(rows)
             values = regression(at, cheap(rows) if cheap and regression.slope else None)
-            return values, at.new_zeros(len(at)) if wall is None else log_success(at, wall)
+            if wall is None:
+                return values, at.new_zeros(len(at))
+            return values, log_success(at, self.steepness * wall)
 
         self.error, self._predict = regression.error, predict
 

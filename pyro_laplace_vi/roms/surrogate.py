@@ -49,6 +49,11 @@ class Surrogate:
         with torch.no_grad():
             return self.exact.with_solver(solver).solved(x), runs
 
+    @torch.no_grad()
+    def chance_of_success(self, x: Tensor) -> Tensor:
+        """For each row, the chance that it lies outside every failing region."""
+        return self.target.solved(x)[:, -1].exp()
+
     def add(self, runs: Runs, history: int | None = None) -> None:
         """Keep runs for training: all batches, or the latest `history` of them."""
         for rom, (inputs, outputs) in zip(self.roms, runs):

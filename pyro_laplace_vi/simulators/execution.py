@@ -1,6 +1,7 @@
 """Running a solver on several inputs, here or through an executor."""
 
 import inspect
+import io
 import pickle
 import uuid
 from collections.abc import Callable, Iterator
@@ -154,16 +155,36 @@ def _solver_by_value(fn: Callable[..., Any], executor: Executor) -> _ByValue:
 
     Those that a pool's initializer touches must be the worker's own.
     """
-    initializer = getattr(executor, "_initializer", None)
-    while isinstance(initializer, partial):
-        initializer = initializer.func
-    if not inspect.isfunction(initializer) or initializer.__module__ != "__main__":
+    import cloudpickle
+
+    functions = _script_functions(getattr(executor, "_initializer", None))
+    if not functions:
         return _ByValue(fn)
+    namespace, names = functions[0].__globals__, set[str]()
+    for function in functions:
+        _names_used(function.__code__, namespace, names)
+    classes = {id(namespace[n]): n for n in names if inspect.isclass(namespace.get(n))}
+
+    class Pickler(cloudpickle.Pickler):
+        def persistent_id(self, value: Any) -> str | None:
+            return classes.get(id(value))  # Sent by value, it would overwrite the worker's.
+
     # Functions that are pickled together share their globals, so this one gives access to them.
-    script = FunctionType((lambda: None).__code__, initializer.__globals__)
-    names = _names_used(initializer.__code__, initializer.__globals__, set())
-    arguments = _dumps((fn, script)), initializer, names
-    return _ByValue(fn, (_ByValue(worker.unpack_solver), arguments))
+    script = FunctionType((lambda: None).__code__, namespace)
+    Pickler(payload := io.BytesIO()).dump((fn, script))
+    # A worker finds its copy of the script's globals through any function that it can import.
+    importable = next((f for f in functions if "<" not in f.__qualname__), None)
+    return _ByValue(fn, (_ByValue(worker.unpack_solver), (payload.getvalue(), importable, names)))
+
+
+def _script_functions(value: Any) -> list[Any]:
+    """The functions of the main script that calling a function, method or object may run."""
+    if isinstance(value, partial):
+        return _script_functions(value.func)
+    owner = getattr(value, "__self__", value)
+    members = vars(owner if inspect.isclass(owner) else type(owner)).values()
+    functions = (getattr(member, "__func__", member) for member in [value, *members])
+    return [f for f in functions if inspect.isfunction(f) and f.__module__ == "__main__"]
 
 
 def _names_used(code: CodeType, namespace: dict[str, Any], found: set[str]) -> set[str]:
@@ -171,8 +192,7 @@ def _names_used(code: CodeType, namespace: dict[str, Any], found: set[str]) -> s
     inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
     for name in set(code.co_names) - found:
         found.add(name)
-        if getattr(namespace.get(name), "__globals__", None) is namespace:
-            inner.append(namespace[name].__code__)
+        inner += [function.__code__ for function in _script_functions(namespace.get(name))]
     for part in inner:
         _names_used(part, namespace, found)
     return found

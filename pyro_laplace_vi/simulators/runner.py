@@ -3,8 +3,7 @@
 import uuid
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
-from itertools import islice
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,9 @@ from .signature import Signature, UnusableOutputs, flatten_outputs
 
 # After this many inputs in a row have failed, and one that used to work, the solver is down.
 MAX_FAILURES_IN_A_ROW = 24
-# Two results are the same within float32's rounding, which differs between processors.
-SAME_RESULT = 1e-6
+# A repeated result may differ by float32's rounding, which depends on the processor, but only if
+# that is small beside what the inputs change.
+FLOAT32_ROUNDING, FLOAT64_ROUNDING, SHARE_OF_SPREAD = 1e-6, 1e-12, 1e-3
 
 Outcome = tuple[Signature, np.ndarray] | BaseException
 
@@ -38,6 +38,7 @@ class Runner:
         self._period = 0
         self._context: Any = None
         self._failed: set[str] = set()
+        self._doubted: set[int] = set()
 
     @property
     def journal(self) -> Journal:
@@ -50,6 +51,8 @@ class Runner:
         self._enter_period()
         current_ledger().meet(self.simulator, signature)
         keys = [key_of(signature, row) for row in inputs]
+        if afresh:  # The model could not take the shapes that have been seen so far.
+            self.shapes.pop(signature, None)
         rows = {
             k: r for k, r in zip(keys, inputs) if k not in self._failed and np.isfinite(r).all()
         }
@@ -90,17 +93,17 @@ class Runner:
             self.shapes[signature].setdefault(run.signature, set()).add(key)
 
     def known_inputs(self, signature: Signature) -> list[np.ndarray]:
-        """The inputs of the runs that have been made or read in this period, earliest first."""
-        return [run.inputs for run in self.journal.of_period(self._period, signature)][::-1]
+        """The inputs of the runs that have been made or read in this period, in a fixed order."""
+        runs = self.journal.of_period(self._period, signature)
+        return sorted((run.inputs for run in runs), key=np.ndarray.tobytes)
 
-    def repeats(self, signature: Signature, runs: Iterable[Run]) -> bool:
-        """Whether the solver still gives what it gave in the first of these runs that succeeds."""
-        for run in islice(runs, self.simulator.retries + 1):
-            if not isinstance(outcome := self._once(signature, run.inputs), BaseException):
-                (found, now), before = outcome, np.asarray(run.outputs)
-                floor = SAME_RESULT**2 * np.abs(before).max(initial=0)
-                return found == run.signature and np.allclose(now, before, SAME_RESULT, floor)
-        raise SimulatorStopped(self._all_failed()) from self.simulator.last_error
+    def repeats(self, signature: Signature, runs: Sequence[Run]) -> bool | None:
+        """Whether the solver still gives the first of these results. None if it seems down."""
+        for _ in range(self.simulator.retries + 1):
+            if not isinstance(outcome := self._once(signature, runs[0].inputs), BaseException):
+                return outcome[0] == runs[0].signature and _is_same_result(outcome[1], runs)
+        # If it works elsewhere, then it has come to refuse that input.
+        return None if isinstance(self._once(signature, runs[-1].inputs), BaseException) else False
 
     def _enter_period(self) -> None:
         """Between one fit and the next, the user may have changed the solver or mended a fault."""
@@ -109,6 +112,7 @@ class Runner:
         if context != self._context:
             self._context, self._period = context, self._period + 1
             self._failed.clear()
+            self._doubted.clear()
             self.shapes.clear()
         elif ledger is None:
             self._failed.clear()
@@ -118,12 +122,17 @@ class Runner:
         """Whether a period's runs are of this solver. No look at its code could show that."""
         if period == self._period:
             return True
+        if period in self._doubted:
+            return False
         journal, is_named = self.journal, self.simulator.version is not None
-        if is_named or self.repeats(signature, journal.of_period(period, signature)):
+        holds = is_named or self.repeats(signature, list(journal.of_period(period, signature)))
+        if holds:
             journal.merge(period, self._period)
-            return True
-        journal.forget(period)
-        return False
+        elif holds is None:  # These runs may be good, so they are kept for a later fit.
+            self._doubted.add(period)
+        else:
+            journal.forget(period)
+        return bool(holds)
 
     def _usual_outputs(self, signature: Signature) -> Signature | None:
         """The commonest signature. A tie goes to the later, as a first run may be cut short."""
@@ -255,6 +264,14 @@ class Runner:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_context": None}
+
+
+def _is_same_result(now: np.ndarray, runs: Sequence[Run]) -> bool:
+    """Whether outputs are those of the first run."""
+    before = np.array([run.outputs for run in runs[:8] if run.signature == runs[0].signature])
+    sizes = np.abs(before[0])
+    allowed = np.minimum(FLOAT32_ROUNDING * sizes, SHARE_OF_SPREAD * np.ptp(before, axis=0))
+    return bool((np.abs(now - before[0]) <= allowed + FLOAT64_ROUNDING * sizes.max()).all())
 
 
 def _outcomes(result: Any, count: int, vectorized: bool) -> list[Outcome]:

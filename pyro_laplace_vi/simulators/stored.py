@@ -1,12 +1,13 @@
 """A ledger that keeps its runs in a folder."""
 
 import faulthandler
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from typing import Any
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, SimulatorStopped
 from ..storage.folder import MANIFEST, Folder
 from .journal import Run, key_of
 from .ledger import Ledger
@@ -49,23 +50,34 @@ class StoredRuns(Ledger):
         for key, run in recent.items():
             runner.note_shapes(signature, key, run)
         usual = [run for run in recent.values() if runner.is_good(signature, run)]
-        if version is not None and old is not None:
-            is_same = not recent or str(version) == str(old)
-        else:
-            is_same = not recent or runner.repeats(signature, usual)
-        if not is_same and len(recent) > 1:
+        is_same: bool | None = not recent or (version is not None and str(version) == str(old))
+        if not is_same and (version is None or not _is_version(old)):
+            is_same = runner.repeats(signature, usual)
+        if is_same is None:
+            raise SimulatorStopped(
+                f"Simulator {simulator.name!r} fails with {simulator.last_error!r} at inputs where "
+                f"it worked for the checkpoint {self.folder.path}. If it is down, fit again later. "
+                "If it has changed, choose a new path."
+            ) from simulator.last_error
+        if not is_same and self.is_established and len(recent) > 1:
             raise foreign(
                 self.folder,
                 f"simulator {simulator.name!r} has changed. To use the old runs all the same, "
                 f"pass Simulator(..., version={old or UNVERSIONED!r})",
             )
-        if not is_same:  # A first run may have been cut short, and is no reason to refuse.
-            self._discard(self._name(simulator, *recent))
+        if not is_same:  # First runs may have been cut short, and are no reason to refuse.
+            for key in recent:
+                self._discard(self._name(simulator, key))
             runner.shapes.clear()
-        if old is None or not recent or not is_same:
+        if version is not None or old is None or not (recent and is_same):
             self.versions += [None] * (position + 1 - len(self.versions))
             self.versions[position] = UNVERSIONED if version is None else version
             self.name_solvers()
+
+    @property
+    def is_established(self) -> bool:
+        """Whether a model has taken the stored runs' outputs."""
+        return True
 
     def name_solvers(self) -> None:
         """Called when `versions` has changed."""
@@ -87,10 +99,12 @@ class StoredRuns(Ledger):
             self.num_crashes += 0 if run.outputs is None else run.attempts - 1
         return run
 
-    def recall_all(self, simulator: Any, signature: Signature) -> None:
-        """Put every successful run into the simulator's memory."""
-        for key, _ in sorted(self._successes(self.simulators.index(simulator), signature)):
-            simulator.runner.recall(signature, key)
+    def recall_all(self, simulator: Any, signature: Signature, names: Collection[str]) -> None:
+        """Put the successful runs among these files into the simulator's memory."""
+        position = self.simulators.index(simulator)
+        for key, _ in list(self._successes(position, signature)):
+            if self._name(simulator, key) in names:
+                simulator.runner.recall(signature, key)
 
     def is_new(self, simulator: Any, key: str) -> bool:
         return self._name(simulator, key) not in self.stored
@@ -171,6 +185,11 @@ class _Sequel(StoredRuns):
     def record(self, simulator: Any, key: str, run: Run) -> None:
         if simulator not in self._changed:
             super().record(simulator, key, run)
+
+
+def _is_version(name: Any) -> bool:
+    """Whether a manifest's name for a solver is the user's. Format 1 had a hash for the default."""
+    return name not in (None, UNVERSIONED) and not re.fullmatch("[0-9a-f]{16}", str(name))
 
 
 def foreign(folder: Folder, difference: str) -> CheckpointError:

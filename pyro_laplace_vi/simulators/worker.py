@@ -1,12 +1,14 @@
 """What runs on a worker. It is sent by value, so a worker needs neither torch nor this package."""
 
+from __future__ import annotations
+
 import ctypes
+import io
 import os
 import pickle
 import signal
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -75,35 +77,56 @@ def _split(result: Any) -> tuple[tuple[str, ...] | None, list[Any]]:
 
 
 def _taking_turns(call: Callable[[], Any], owner: str) -> Outputs:
-    """Run one at a time until it is clear that threads do not share the solver's output arrays."""
+    """Run one at a time for as long as threads may share the memory of the solver's results."""
     # Each task brings its own copy of this module, so what must outlast a task is kept elsewhere.
     shared = sys.modules.setdefault("_pyro_laplace_vi_turns", ModuleType("_pyro_laplace_vi_turns"))
-    state = vars(shared).setdefault(owner, {"lock": threading.Lock(), "last": None, "free": False})
+    first = {"lock": threading.Lock(), "last": None, "is_fresh": False, "is_safe": False}
+    state = vars(shared).setdefault(owner, first)
     with state["lock"]:
-        if not state["free"]:
-            result = call()
-            outputs, thread = copy_of(result), threading.get_ident()
-            roots = [_root(part) for part in _split(result)[1] if isinstance(part, np.ndarray)]
-            del result
-            roots = _still_held(roots)
-            last_thread, last_roots = state["last"] or (thread, [])
-            overlaps = any(np.may_share_memory(new, old) for new in roots for old in last_roots)
-            state["free"] = not roots or (thread != last_thread and not overlaps)
-            state["last"] = None if state["free"] else (thread, roots)
+        if not (state["is_fresh"] or state["is_safe"]):
+            (outputs, held), thread = _copy_and_held(call), threading.get_ident()
+            if held:
+                last_thread, last_held = state["last"] or (thread, [])
+                overlaps = any(_overlap(new, old) for new in held for old in last_held)
+                state["is_safe"] = thread != last_thread and not overlaps
+                state["last"] = thread, held
+            state["is_fresh"] = state["last"] is None
             return outputs
-    return copy_of(call())
+    outputs, held = _copy_and_held(call)
+    if held and not state["is_safe"]:
+        state["is_fresh"], state["last"] = False, (threading.get_ident(), held)
+        raise RuntimeError("The solver kept its result, which another thread may have changed.")
+    return outputs
 
 
-def _root(array: np.ndarray) -> np.ndarray:
-    return _root(array.base) if isinstance(array.base, np.ndarray) else array
+def _copy_and_held(call: Callable[[], Any]) -> tuple[Outputs, list[Any]]:
+    """A copy of the result, and those of its lists and arrays that the solver still refers to."""
+    result = call()
+    outputs = copy_of(result)
+    roots = list({id(root): root for root in map(_root, _split(result)[1])}.values())
+    del result
+    roots.append([])  # Nothing else refers to this one, so its count is the one to compare with.
+    counts = [sys.getrefcount(root) for root in roots]
+    return outputs, [
+        root
+        for root, count in zip(roots, counts)
+        if isinstance(root, list | np.ndarray) and (count > counts[-1] or _is_borrowed(root))
+    ]
 
 
-def _still_held(roots: list[np.ndarray]) -> list[np.ndarray]:
-    """Let go of arrays, and return those whose memory something else still refers to."""
-    borrowed = [root for root in roots if not root.flags.owndata]
-    references = [weakref.ref(root) for root in roots if root.flags.owndata]
-    roots.clear()
-    return borrowed + [root for reference in references if (root := reference()) is not None]
+def _root(part: Any) -> Any:
+    """The array that owns a part's memory."""
+    part = np.asarray(part) if hasattr(part, "__array__") else part
+    return _root(part.base) if isinstance(getattr(part, "base", None), np.ndarray) else part
+
+
+def _is_borrowed(root: Any) -> bool:
+    return isinstance(root, np.ndarray) and not root.flags.owndata
+
+
+def _overlap(new: Any, old: Any) -> bool:
+    are_arrays = isinstance(new, np.ndarray) and isinstance(old, np.ndarray)
+    return bool(np.may_share_memory(new, old)) if are_arrays else new is old
 
 
 def _within(seconds: float, call: Callable[[], Any]) -> Any:
@@ -117,7 +140,15 @@ def _within(seconds: float, call: Callable[[], Any]) -> Any:
 
 
 def _until_alarm(seconds: float, call: Callable[[], Any]) -> Any:
+    import psutil
+
+    process = psutil.Process()
+    earlier_programs = set(process.children(recursive=True))
+
     def ring(*_: Any) -> None:
+        for program in set(process.children(recursive=True)) - earlier_programs:
+            with suppress(psutil.Error):
+                program.kill()
         raise TimeIsUp
 
     handler = signal.signal(signal.SIGALRM, ring)
@@ -188,7 +219,12 @@ def _pickled(outcome: Outputs | BaseException) -> bytes:
 
 def unpack_solver(payload: bytes, initializer: Any, names: set[str]) -> Callable[..., Any]:
     """A solver that was sent by value, with the globals that the pool's initializer has set."""
-    fn, script = pickle.loads(payload)
-    here = getattr(initializer, "__globals__", {})
+    here = initializer.__globals__ if initializer else vars(sys.modules["__main__"])
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, name: str) -> Any:
+            return here[name]
+
+    fn, script = Unpickler(io.BytesIO(payload)).load()
     script.__globals__.update({name: here[name] for name in names & here.keys()})
     return fn

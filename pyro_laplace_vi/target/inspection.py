@@ -29,8 +29,8 @@ from .replay import Message
 from .supports import bijection, support_of
 from .validity import is_user_defined
 
-# A model gets up to this many first runs whose outputs all differ in shape.
-MAX_SHAPES = 8
+# A model that fails on its simulators' outputs gets up to this many runs, while their shapes vary.
+MAX_FIRST_RUNS = 8
 
 
 def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[Layout, Tensor]:
@@ -116,7 +116,7 @@ def _first_run(program: Program, init_fn: InitFn, dim: int | None) -> tuple[Prot
             raise
         except (RuntimeError, ValueError, LookupError) as error:
             shapes = [call.outputs.shapes for call in calls]
-            if not calls or shapes in seen or len(seen) == MAX_SHAPES:
+            if not calls or seen.count(shapes) == 2 or len(seen) == MAX_FIRST_RUNS:
                 if calls:
                     error.add_note(f"The model's simulators had returned the shapes {shapes}.")
                 raise

@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -28,7 +29,7 @@ from pyro_laplace_vi import (
     load,
 )
 from tests.defaults.linear import assert_exact, model, solver
-from tests.models import fit, train
+from tests.models import fit, poor_fit, train
 from tests.simulators.test_simulator import dask_executor
 
 with_failures = pytest.mark.filterwarnings("ignore:The fit converged. Of:RuntimeWarning")
@@ -113,6 +114,18 @@ def test_a_region_where_the_solver_fails_holds_no_answer(seed, dtype):
     assert max(draw_errors(result.sample(4000), {"x": dead_region.moments()})) < 0.2
 
 
+@with_failures
+@pytest.mark.parametrize("edge", [0.0, 0.5])
+def test_a_likelihood_that_peaks_inside_the_failing_region_is_fitted_at_its_edge(edge):
+    with pytest.warns(PoorFitWarning):
+        result = fit(model, Simulator(lambda theta: solver(theta) if theta[0] < edge else None))
+    # Below the edge, the posterior falls away exponentially at this rate.
+    rate = 300 * (1 - edge) - edge
+    draws = result.sample(2000)["theta"][:, 0]
+    assert draws.mean().item() == pytest.approx(edge - 1 / rate, abs=0.5 / rate)
+    assert (draws > edge).double().mean() < 0.3
+
+
 @pytest.mark.parametrize("budget", [9, 17, 25])
 def test_a_fit_that_is_cut_short_stays_where_it_has_made_runs(budget):
     with pytest.warns(ConvergenceWarning, match="max_runs"):
@@ -160,6 +173,33 @@ def test_a_simulator_does_not_serve_the_runs_of_its_old_solver(changing, version
     solve.version = versions[1]
     solve(torch.ones(2))  # The latest run is then of the new solver, and vouches for no other.
     assert_exact(fit(model, solve), factor=2)
+
+
+def test_a_change_shows_under_a_large_offset(changing):
+    fn, change = changing
+    solve = Simulator(lambda theta: 1e7 + fn(theta))
+    fit(model, lambda theta: solve(theta) - 1e7)
+    change()
+    assert_exact(fit(model, lambda theta: solve(theta) - 1e7), factor=2)
+
+
+@with_failures
+@poor_fit
+def test_a_solver_that_has_come_to_refuse_its_old_inputs_has_changed():
+    limit = [np.inf]
+    solve = Simulator(lambda theta: solver(theta) if theta[0] < limit[0] else None)
+    fit(model, solve)
+    limit[0] = 0.8
+    assert fit(model, solve).guide.median()["theta"][0] < 0.8
+
+
+def test_an_unversioned_checkpoint_adopts_a_version_if_the_solver_is_the_same(tmp_path):
+    fit(model, Simulator(solver), checkpoint=tmp_path)
+    with pytest.raises(CheckpointError, match="has changed"):
+        fit(model, Simulator(lambda theta: solver(2 * theta), version="1"), checkpoint=tmp_path)
+    for repeated in (1, 0):
+        assert_exact(fit(model, solve := Simulator(solver, version="1"), checkpoint=tmp_path))
+        assert solve.num_runs == repeated
 
 
 def test_a_loop_does_not_get_the_runs_of_an_old_solver(changing):
@@ -219,6 +259,21 @@ def test_a_solver_may_reuse_its_output_array(pool, timeout):
         assert_exact(fit(model, Simulator(into_one_array, executor=executor, timeout=timeout)))
 
 
+@pytest.mark.parametrize("buffer", [np.zeros(4), [0.0] * 4, pd.Series(np.zeros(4))])
+def test_a_buffer_of_any_type_may_follow_fresh_results(buffer):
+    calls = iter(range(10**6))
+
+    def fn(theta):
+        if next(calls) < 3:
+            return solver(theta)
+        buffer[:] = solver(theta).tolist()
+        time.sleep(0.002)
+        return buffer
+
+    with ThreadPoolExecutor(4) as executor:
+        assert_exact(fit(model, Simulator(fn, executor=executor), max_runs=50))
+
+
 def test_a_solver_that_keeps_its_results_still_runs_in_parallel():
     kept, active, most = [], set(), []
 
@@ -242,29 +297,39 @@ import numpy as np
 
 FACTOR, SETTINGS, SHIFT = None, {}, 5.0
 
+class Config:
+    sign = -1
+
 def start_worker(factor):
     global FACTOR
-    FACTOR = factor
+    FACTOR, Config.sign = factor, 1
     read_settings()
 
 def read_settings():
     SETTINGS["matrix"] = np.array([[1.0, 0], [0, 1], [1, 1], [1, -1]])
 
+class Starter:
+    def __call__(self, factor):
+        self.start(factor)
+
+    def start(self, factor):
+        start_worker(factor)
+
 def solver(theta):
-    return SETTINGS["matrix"] @ theta * FACTOR + SHIFT
+    return Config.sign * SETTINGS["matrix"] @ theta * FACTOR + SHIFT
 
 if __name__ == "__main__":
     from pyro_laplace_vi import Simulator
     from tests.defaults.linear import assert_exact, fit, model
 
     for method in ("fork", "spawn"):
-        context = multiprocessing.get_context(method)
-        with ProcessPoolExecutor(2, context, start_worker, (2.0,)) as pool:
-            pool.submit(int).result()
-            SHIFT = 0.0  # The workers do not see this, and must be sent it.
-            for fn in (solver, lambda theta: solver(theta)):
-                assert_exact(fit(model, Simulator(fn, executor=pool)), factor=2)
-        SHIFT = 5.0
+        for initializer in (start_worker, Starter(), Starter().start):
+            context, SHIFT = multiprocessing.get_context(method), 5.0
+            with ProcessPoolExecutor(2, context, initializer, (2.0,)) as pool:
+                pool.submit(int).result()
+                SHIFT = 0.0  # The workers do not see this, and must be sent it.
+                for fn in (solver, lambda theta: solver(theta)):
+                    assert_exact(fit(model, Simulator(fn, executor=pool)), factor=2)
 """
 
 
@@ -289,6 +354,19 @@ def test_a_run_that_times_out_does_not_go_on_beside_the_next(threads):
         result = fit(model, Simulator(stateful, timeout=0.2, executor=pool if threads else None))
     assert result.num_crashes > 0
     assert_exact(result)
+
+
+def test_a_time_out_kills_the_programs_that_the_run_started(tmp_path):
+    calls = iter(range(10**6))
+
+    def external(theta):
+        if next(calls) == 3:
+            subprocess.Popen("(sleep 0.4; touch late); true", shell=True, cwd=tmp_path).wait()
+        return solver(theta)
+
+    assert fit(model, Simulator(external, timeout=0.2)).num_crashes == 1
+    time.sleep(0.5)
+    assert not os.listdir(tmp_path)
 
 
 @pytest.mark.parametrize("threads", [0, 2])

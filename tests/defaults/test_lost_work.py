@@ -248,6 +248,28 @@ def test_runs_serve_even_if_nothing_else_is_left(tmp_path, seed, most_paid):
     assert result.num_runs - first.num_runs == solve.num_runs <= most_paid
 
 
+@pytest.mark.parametrize("harm", ["another seed", "a lost run", "nothing but runs"])
+def test_a_fit_that_had_to_restart_is_then_read_back_for_free(tmp_path, harm):
+    fit(model, Simulator(solver, version="1"), checkpoint=tmp_path)
+    runs = sorted(tmp_path.glob("runs/*"), key=os.path.getmtime)
+    for file in {"a lost run": runs[5:6], "nothing but runs": tmp_path.glob("*.npz")}.get(harm, []):
+        file.unlink()
+    solve, seed = Simulator(solver, version="1"), int(harm != "a lost run")
+    assert_exact(fit(model, solve, checkpoint=tmp_path, seed=seed))
+    assert solve.num_runs > 1
+    for _ in range(2):
+        assert_resumes_free(tmp_path)
+
+
+def test_a_budget_that_cut_the_last_batch_short_may_be_raised(tmp_path):
+    needed = fit(model, Simulator(solver)).num_runs
+    assert_exact(
+        fit(model, Simulator(solver, version="1"), checkpoint=tmp_path, max_runs=needed - 3)
+    )
+    assert_exact(fit(model, solve := Simulator(solver, version="1"), checkpoint=tmp_path))
+    assert solve.num_runs == 3
+
+
 @pytest.mark.parametrize("name", [".DS_Store", "Thumbs.db", "desktop.ini"])
 def test_what_a_file_manager_leaves_does_not_make_a_folder_foreign(tmp_path, name):
     (tmp_path / name).write_bytes(b"\0")
@@ -270,10 +292,16 @@ def test_a_first_output_that_is_cut_short_is_a_failed_run(tmp_path, length, guid
         assert_exact(fit(model, Simulator(fn), checkpoint=tmp_path, guide=guide()))
 
 
+def test_first_outputs_that_are_all_cut_short_do_not_spoil_a_checkpoint(tmp_path):
+    with pytest.raises(ValueError, match="returned the shapes"):
+        fit(model, Simulator(lambda theta: solver(theta)[:3]), checkpoint=tmp_path)
+    assert_exact(fit(model, Simulator(solver), checkpoint=tmp_path))
+
+
 def test_a_model_that_cannot_take_the_usual_outputs_is_told_their_shape():
     with pytest.raises(ValueError, match=r"returned the shapes \[\(\(3,\),\)\]"):
         fit(model, solve := Simulator(lambda theta: solver(theta)[:3]))
-    assert solve.num_runs == 2
+    assert solve.num_runs == 3
 
 
 def dose_response(x):
