@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from math import nan
 
 from benchmarks import methods
+from benchmarks.cache import peer_result
 from benchmarks.problems import Problem
 from benchmarks.scores import Errors, Moments, moment_errors, site_moments
 
@@ -54,6 +55,10 @@ class Measurement:
 
 
 def measure(job: Job) -> Measurement:
+    return _measure(job) if methods.METHODS[job.method].is_ours else peer_result(_measure, job)
+
+
+def _measure(job: Job) -> Measurement:
     """A job that fails gets a status, so that the jobs after it still run."""
     launched = time.time()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

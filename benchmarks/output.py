@@ -25,16 +25,16 @@ def collect(records: Iterable[Record], path: Path) -> pd.DataFrame:
     for record in records:
         rows.append(record)
         pd.DataFrame(rows).to_json(path, orient="records", indent=1)
-        print(*(f"{key}={_cell(value)}" for key, value in record.items()), file=sys.stderr)
+        print(*(f"{key}={cell(value)}" for key, value in record.items()), file=sys.stderr)
     return pd.DataFrame(rows)
 
 
 def print_table(title: str, table: pd.DataFrame) -> None:
-    markdown = table.map(_cell).to_markdown(index=False, disable_numparse=True)
+    markdown = table.map(cell).to_markdown(index=False, disable_numparse=True)
     print(f"### {title}\n\n{markdown}\n")
 
 
-def _cell(value: object) -> str:
+def cell(value: object) -> str:
     if pd.isna(value):
         return "-"
     if isinstance(value, float):

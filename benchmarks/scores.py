@@ -32,8 +32,11 @@ def site_moments(draws: Mapping[str, ArrayLike]) -> dict[str, Moments]:
 
 
 def write_moments(path: Path, moments: Mapping[str, Moments]) -> None:
-    stored = {site: {"mean": m.mean.tolist(), "sd": m.sd.tolist()} for site, m in moments.items()}
-    path.write_text(json.dumps(stored))
+    rounded = np.vectorize(lambda x: float(f"{x:.5g}"))
+    stored = {
+        s: {k: rounded(x).tolist() for k, x in m._asdict().items()} for s, m in moments.items()
+    }
+    path.write_text(json.dumps(stored) + "\n")
 
 
 def read_moments(path: Path) -> dict[str, Moments]:

@@ -5,7 +5,7 @@ import time
 import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from functools import partial
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ import torch
 from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC, NUTS, init_to_median
 
+from benchmarks import cache
 from benchmarks.output import Record, collect, command_parser, print_table
 from benchmarks.problems import gallery_numpyro
 from benchmarks.problems.gallery import GALLERY, Data
@@ -22,9 +23,7 @@ from benchmarks.scores import (
     NUM_DRAWS,
     Moments,
     draw_errors,
-    read_moments,
     site_moments,
-    write_moments,
 )
 from pyro_laplace_vi import ConvergenceWarning, ModelError, PoorFitWarning, fit
 
@@ -53,7 +52,7 @@ def _run(options: Namespace) -> Iterator[Record]:
     for name in options.only:
         model, generate = GALLERY[name]
         data = generate(np.random.default_rng(0))
-        reference = _reference(name, data, options.out / f"gallery_{name}.json")
+        reference = cache.reference(name, partial(_nuts, name, data))
         for seed in range(options.seeds):
             yield {"model": name, "seed": seed, **_trial(model, data, seed, reference)}
 
@@ -85,13 +84,7 @@ def _trial(
     }
 
 
-def _reference(name: str, data: Data, cache: Path) -> dict[str, Moments]:
-    if not cache.exists():
-        write_moments(cache, site_moments(_nuts(name, data)))
-    return read_moments(cache)
-
-
-def _nuts(name: str, data: Data) -> dict[str, np.ndarray]:
+def _nuts(name: str, data: Data) -> dict[str, Moments]:
     kernel = NUTS(
         getattr(gallery_numpyro, name),
         target_accept_prob=0.9,
@@ -106,7 +99,7 @@ def _nuts(name: str, data: Data) -> dict[str, np.ndarray]:
     ess = min(effective_sample_size(x[None, :, (x != x[0]).any(0)]).min() for x in draws.values())
     divergences = mcmc.get_extra_fields()["diverging"].sum()
     print(f"{name}: NUTS has least ESS {ess:.0f}, {divergences} divergences", file=sys.stderr)
-    return draws
+    return site_moments(draws)
 
 
 def _distinct(values: pd.Series) -> str:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from benchmarks import cache
 from benchmarks.measure import Job, measure
 from benchmarks.methods import METHODS, PLAIN_FIT
 from benchmarks.output import Record, collect, command_parser, print_table
 from benchmarks.problems import Problem, grouped
 from benchmarks.problems.posteriordb import load_reference
-from benchmarks.scores import Moments, read_moments, write_moments
+from benchmarks.scores import Moments
 
 PEER, LONG_NUTS, UNREFINED = "numpyro-nuts", "numpyro-nuts-long", "nested-unrefined"
 
@@ -18,9 +19,6 @@ PEER, LONG_NUTS, UNREFINED = "numpyro-nuts", "numpyro-nuts-long", "nested-unrefi
 def main(argv: list[str]) -> None:
     parser = command_parser("hierarchical", __doc__)
     parser.add_argument("posteriordb", type=Path, help="the folder that holds posterior_database/")
-    parser.add_argument(
-        "--references", type=Path, help="NAME.json moments, to spare long NUTS runs"
-    )
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--only", nargs="+")
     parser.add_argument("--groups", nargs="*", type=int, default=[1000, 10_000, 100_000])
@@ -70,12 +68,7 @@ def _run(problems: dict[str, Callable[[], Problem]], options: Namespace) -> Iter
 def _reference(name: str, load: Callable[[], Problem], options: Namespace) -> dict[str, Moments]:
     if name == "eight_schools":
         return load_reference(options.posteriordb, name)
-    for folder in filter(None, [options.references, options.out]):
-        if (path := folder / f"{name}.json").exists():
-            return read_moments(path)
-    moments = measure(Job(load, LONG_NUTS, seed=1)).moments
-    write_moments(path, moments)
-    return moments
+    return cache.reference(name, lambda: measure(Job(load, LONG_NUTS, seed=1)).moments)
 
 
 def _scale(sizes: list[int]) -> Iterator[Record]:

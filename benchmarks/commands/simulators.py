@@ -11,6 +11,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
+from benchmarks.cache import peer_result
 from benchmarks.isolation import Metered, in_fresh_process
 from benchmarks.methods import OURS
 from benchmarks.output import Record, collect, command_parser, print_table
@@ -62,7 +63,11 @@ def _run(options: argparse.Namespace) -> Iterator[Record]:
         case = CASES[name](options.posteriordb)
         for method in (method for method in options.methods if name in METHODS[method][1]):
             for seed in range(options.seeds if method == OURS else options.peer_seeds):
-                answer, runs, own = in_fresh_process(_fit, options.posteriordb, name, method, seed)
+                job = _fit, options.posteriordb, name, method, seed
+                is_ours = method == OURS
+                answer, runs, own = (
+                    in_fresh_process(*job) if is_ours else peer_result(in_fresh_process, *job)
+                )
                 score = inf if answer is None else case.score(answer)
                 yield {
                     "problem": name,
