@@ -23,7 +23,8 @@ def grouped_draws(count: int, like: Tensor, sampling: Sampling) -> tuple[Tensor,
     if sampling == "monte_carlo":
         return standard_normal(count, like, sobol=False), positions
     sizes = [len(part) for part in positions.chunk(SOBOL_GROUPS)]
-    return torch.cat([standard_normal(size, like) for size in sizes]), positions // sizes[0]
+    groups = [standard_normal(size, like, sobol=True) for size in sizes]
+    return torch.cat(groups), positions // sizes[0]
 
 
 def sum_of_others(values: Tensor, groups: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ restart is saved too, and later replays begin there.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from .history import History, Step
 from .identity import describe, has_other_coordinates, matches
 from .routes import Route
 
-# The history is written whole after each step, so past this it is written without its factors.
+# The history is written whole after each step, so past this each factor gets a file of its own.
 MAX_STORED_FACTOR_DIM = 50
 
 
@@ -104,7 +105,7 @@ class Checkpoint(StoredRuns):
         for call, simulator in zip(calls, route.target.simulators):
             self.meet(simulator, call.inputs)
             self.recall_all(simulator, call.inputs, set(restart["runs"]))
-        history.steps = [Step(**step) for step in steps[: restart["step"]]]
+        history.steps = [self._with_factor(Step(**step)) for step in steps[: restart["step"]]]
         history.values, history.has_converged = restart["values"], restart["has_converged"]
         history.restore()
         torch.default_generator.manual_seed(self.manifest["seed"] + 1 + len(restart["runs"]))
@@ -112,6 +113,11 @@ class Checkpoint(StoredRuns):
         # A search that was cut short may be in a false mode, so it must look around again.
         route.explore &= bool(calls) and not restart["has_converged"]
         self.num_runs = max([self.num_runs, *(step.num_runs for step in history.steps[-1:])])
+
+    def _with_factor(self, step: Step) -> Step:
+        if step.scale_tril is not None:
+            return step
+        return replace(step, scale_tril=self.folder.read(f"factors/{step.step}.npz"))
 
     def save(self, history: History) -> None:
         if self.saved is not None and len(history.steps) < len(self.saved["steps"]):
@@ -125,6 +131,8 @@ class Checkpoint(StoredRuns):
     def _write_state(self, history: History) -> None:
         large = any(len(step.loc) > MAX_STORED_FACTOR_DIM for step in history.steps[:1])
         steps = [vars(step) | ({"scale_tril": None} if large else {}) for step in history.steps]
+        for step in history.steps[-1:] if large else ():
+            self.folder.write(f"factors/{step.step}.npz", step.scale_tril)
         state = {"steps": steps, "values": history.values, "has_converged": history.has_converged}
         self.folder.write(STATE, state | {"manifest": self.manifest, "restart": self.restart})
 

@@ -1,16 +1,18 @@
-"""A fit's steps as a generator: the ordinary SVI step, watched by a stopping rule."""
+"""A fit's steps as a generator: the step of an SVI loop, watched by a stopping rule."""
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from pyro.infer import SVI
+from pyro.infer import ELBO, SVI
+from pyro.optim import PyroOptim
 
 from ..elbo.base import BatchedELBO
 from ..elbo.objective import Objective
 from ..gaussian.families import Gaussian
 from ..guides.base import BaseGuide
 from ..optim.base import NaturalOptimizer, StepInfo
+from ..target.program import Program
 from ..target.target import Target
 from .status import Status
 from .stopping import StoppingRule, runaway
@@ -32,15 +34,20 @@ class Report(NamedTuple):
 
 
 def descend(
-    guide: BaseGuide, target: Target, loss: Any, optim: Any, rule: StoppingRule, origin: Gaussian
+    guide: BaseGuide,
+    target: Target,
+    loss: ELBO,
+    optim: PyroOptim,
+    rule: StoppingRule,
+    origin: Gaussian,
 ) -> Iterator[Report]:
     """Step for ever. `rule` judges by its own loss, since Pyro's cannot tell how far is left."""
     program, judge = target.program, rule.loss
     objective = judge.bind(program, guide, target)
-    svi = SVI(program.model, guide, optim, loss)
+    take_step = _stepper(guide, program, objective, loss, optim)
     for step in range(1, 2**62):
-        svi.step(*program.args, **program.kwargs)
-        info, particles = _last_step(objective, loss, optim), judge.num_particles
+        particles = judge.num_particles
+        info = take_step()
         status, culprit = rule.check(info), rule.culprit
         objective.max_fraction = math.inf if rule.batches == 1 else 1 / rule.batches
         suspect = status in (Status.STALLED, Status.NOISY) or step % RUNAWAY_INTERVAL == 0
@@ -53,9 +60,20 @@ def descend(
         )
 
 
-def _last_step(objective: Objective, loss: Any, optim: Any) -> StepInfo:
-    ours = isinstance(loss, BatchedELBO)
-    if ours and isinstance(optim, NaturalOptimizer) and optim.last_step:
-        return optim.last_step
-    estimate = objective.latest if ours and objective.latest else objective.begin_step()
-    return StepInfo(estimate, estimate.gradient, math.nan)
+def _stepper(
+    guide: BaseGuide, program: Program, objective: Objective, loss: ELBO, optim: PyroOptim
+) -> Callable[[], StepInfo]:
+    """Our loss and optimiser meet directly. Any of Pyro's parts needs `SVI` between them."""
+
+    def natural_step() -> StepInfo:
+        guide.refresh()
+        objective.begin_step()
+        return optim.step_on(objective)
+
+    def stock_step() -> StepInfo:
+        SVI(program.model, guide, optim, loss).step(*program.args, **program.kwargs)
+        estimate = objective.latest if is_ours and objective.latest else objective.begin_step()
+        return StepInfo(estimate, estimate.gradient, math.nan)
+
+    is_ours = isinstance(loss, BatchedELBO)
+    return natural_step if is_ours and isinstance(optim, NaturalOptimizer) else stock_step

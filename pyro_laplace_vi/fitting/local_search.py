@@ -11,11 +11,11 @@ from ..gaussian.families import Gaussian
 from ..gaussian.paths import divergence, toward
 from ..roms.surrogate import Surrogate
 
-# In nats: the most that a new batch may move the answer, and the most that the ROM's error on
-# that batch could, were it all in the worst direction.
-MAX_CHANGE = 0.03
-MAX_ROM_ERROR = 0.1
-EXACT = 1e-4
+# These are KLs, in units of the squared tolerance. The first is the most that a new batch may move
+# the answer. The second is the most that the ROM's error could, were it all in the worst direction.
+MAX_CHANGE = 0.75
+MAX_ROM_ERROR = 2.5
+EXACT = 0.0025
 # A ROM that has not halved its error in this many rounds is only good as a control variate.
 PATIENCE = 16
 
@@ -25,6 +25,7 @@ class LocalSearch:
     q: Gaussian
     """Where the next runs are drawn."""
     surrogate: Surrogate
+    tolerance: float
     radius: float
     """The most KL that one round may move `q`."""
     level: float = -math.inf
@@ -106,10 +107,11 @@ class LocalSearch:
     def has_converged(self) -> bool:
         if not self.rom_errors or self.fraction < 1:
             return False
-        if max(self.rom_errors[-1], self.changes[-1]) < EXACT:
+        unit = self.tolerance**2
+        if max(self.rom_errors[-1], self.changes[-1]) < EXACT * unit:
             return True
-        steady = len(self.rom_errors) > 1 and max(self.changes[-2:]) < MAX_CHANGE
-        return steady and sum(self.rom_errors[-2:]) / 2 < MAX_ROM_ERROR
+        steady = len(self.rom_errors) > 1 and max(self.changes[-2:]) < MAX_CHANGE * unit
+        return steady and sum(self.rom_errors[-2:]) / 2 < MAX_ROM_ERROR * unit
 
     @property
     def is_stuck(self) -> bool:

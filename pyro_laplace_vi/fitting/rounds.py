@@ -28,7 +28,7 @@ from .descent import Report
 from .local_search import LocalSearch
 from .start import find_start, prior_gaussian
 from .status import Status
-from .stopping import SETTLED
+from .stopping import OPTIMISER_SHARE, SETTLED
 
 # Batches are multiples of this, so that 2, 4 or 8 workers all stay busy.
 WORKERS = 8
@@ -42,8 +42,8 @@ DIFFERENCE_STEP = 1e-3
 class Rounds:
     """The simulators of one fit, with all their runs so far."""
 
-    def __init__(self, guide: BaseGuide, target: Target) -> None:
-        self.guide, self.target = guide, target
+    def __init__(self, guide: BaseGuide, target: Target, tolerance: float) -> None:
+        self.guide, self.target, self.tolerance = guide, target, tolerance
         self.surrogate = Surrogate(target)
         self.origin = guide.gaussian()
         self.free = _free_coordinates(target, self.origin)
@@ -61,6 +61,10 @@ class Rounds:
         if not proper or not self.target.plan.accepts_gradients:
             return prior
         return self._substeps(self.target.prior(), prior, MAX_SUBSTEPS)[0]
+
+    def search_from(self, q: Gaussian, surrogate: Surrogate | None = None) -> LocalSearch:
+        """By default it learns from all the runs."""
+        return LocalSearch(q, surrogate or self.surrogate, self.tolerance, radius=self.dim)
 
     def check_autograd(self, q: Gaussian) -> None:
         """Find out whether gradients get from the latents into the ROMs, and on to the data."""
@@ -137,6 +141,7 @@ class Rounds:
         return cheap
 
     def _substeps(self, cheap: Target, q: Gaussian, count: int) -> tuple[Gaussian, float]:
+        settled = SETTLED * OPTIMISER_SHARE * self.tolerance
         # The same draws in every round, so that only the runs can move the answer.
         with seeded(self.seed):
             most = 128 if any(simulator.rom for simulator in cheap.simulators) else 1024
@@ -146,7 +151,7 @@ class Rounds:
             self.guide.move_to(q)
             for _ in range(count):
                 estimate = objective.begin_step()
-                if estimate.step_size(optim.step_on(objective).proposal) < SETTLED:
+                if estimate.step_size(optim.step_on(objective).proposal) < settled:
                     break
         return self.guide.gaussian(), (objective.latest or estimate).elbo
 

@@ -1,12 +1,13 @@
 """Choosing the loss, the optimiser and the start that suit a model."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 from ..elbo.base import BatchedELBO
+from ..elbo.multifidelity import MultifidelityELBO
 from ..elbo.pathwise import PathwiseELBO
 from ..elbo.score import ScoreELBO
 from ..errors import ModelError
@@ -23,21 +24,25 @@ from ..target.misfit import is_misfit
 from ..target.target import Target
 from .descent import Report, descend
 from .search import Search
+from .settings import Settings
 from .start import find_start, prior_gaussian
 from .status import Status
-from .stopping import AveragedDraws, FixedDraws, FreshDraws, StoppingRule
+from .stopping import (
+    DEFAULT_TOLERANCE,
+    MAX_SHIFT,
+    OPTIMISER_SHARE,
+    PAID_TOLERANCE,
+    AveragedDraws,
+    FixedDraws,
+    FreshDraws,
+    StoppingRule,
+)
 
 # The draws that test the answer also refine it, so a cheap model gets this many numbers' worth.
 TEST_WORK = 2**20
 # A mean-field guide of up to this dimension gets enough draws to see its whole Hessian.
 MAX_SEEN_DIM = 500
-# Past this sd of the log ratios, a nested guide's globals are bent away from a Gaussian.
-MAX_GAUSSIAN_SPREAD = 0.12
-# The bias, in sds, that the gap between the blocks' ELBO and their marginal may cause.
-MAX_BIAS = 0.05
 MAX_BIAS_WORK = 2**22
-# Both are judged once the Gaussian is within this many sds of its optimum.
-NEAR = 0.05
 MAX_BEND_WORK = 2**28
 DRAWS_PER_WEIGHT = 4
 REFINEMENT_SLACK = 2.0
@@ -49,22 +54,47 @@ class Unsound(ModelError):
 
 @dataclass
 class Route:
-    """The way that one fit takes. `loss` and `optim` are the user's, or None."""
+    """The way that one fit takes from its start to an optimum."""
 
     guide: BaseGuide
     target: Target
-    loss: Any
-    optim: Any
-    explore: bool
-    """Whether the start may be sought away from the guide's own."""
+    choice: str
+    """Why this guide."""
     is_smooth: bool
     """Whether the model's gradients looked true at its start."""
+    settings: Settings
+    explore: bool
+    """Whether the start may be sought away from the guide's own."""
     inherits_runs: bool = False
     """Whether ROMs should learn from all the runs of a checkpoint."""
     resumes: bool = False
     """Whether the guide holds a checkpoint's last state."""
-    reason: str = ""
+    has_moved: bool = False
+    method: str = ""
     search: Search | None = None
+
+    def __post_init__(self) -> None:
+        self.loss, self.optim = self.settings.loss, self.settings.optim
+        self.origin = self.guide.gaussian()
+
+    @property
+    def tolerance(self) -> float:
+        is_paid = bool(self.target.layout.calls) or isinstance(self.loss, ScoreELBO)
+        return self.settings.tolerance or (PAID_TOLERANCE if is_paid else DEFAULT_TOLERANCE)
+
+    @property
+    def reason(self) -> str:
+        sentences = [self.choice, self.method]
+        if self.search is not None and self.search.fallback is not None:
+            sentences.append("No ROM became accurate, so it went on by multifidelity VI.")
+        if self.has_moved:
+            sentences.append("It began again from a heavier mode than the first that it found.")
+        return " ".join(filter(None, sentences))
+
+    def from_mode(self, mode: Gaussian) -> "Route":
+        """The same way, from another start."""
+        self.guide.move_to(type(self.guide.gaussian()).from_root(mode.loc, mode.factor))
+        return replace(self, explore=False, has_moved=True)
 
     def steps(self) -> Iterator[Report]:
         origin = self.guide.gaussian()
@@ -73,14 +103,14 @@ class Route:
         if isinstance(self.guide, AutoNestedLaplace):
             return self._nested(self.guide, origin)
         ledger, start = current_ledger(), None
-        self.reason = "Score-function VI, as asked."
         if not isinstance(self.loss, ScoreELBO):
-            self.reason = "Score-function VI, as the model's gradients are missing or wrong."
             needs_gradients = self.loss is not None or isinstance(self.optim, NaturalQuasiNewton)
             if not (self.is_smooth or needs_gradients):
                 start = find_start(self.target, origin, explore=self.explore, gradients=False)
             if (smooth_start := self._start_by_gradients(origin, start)) is not None:
-                self.reason = "Pathwise VI, as the model has gradients."
+                is_ours = isinstance(self.loss, BatchedELBO | None)
+                kind = "Pathwise VI" if is_ours else f"Pyro's {type(self.loss).__name__}"
+                self.method = f"{kind}, as the model has gradients."
                 ledger.let_evaluations_off()
                 self.guide.move_to(smooth_start)
                 return self._descend(self._pathwise_loss(smooth_start), origin)
@@ -89,16 +119,18 @@ class Route:
         ledger.limits_evaluations = True
         start = start or find_start(self.target, origin, explore=self.explore, gradients=False)
         self.guide.move_to(start)
+        cause = "asked" if self.loss else "the model's gradients are missing or wrong"
+        self.method = f"Score-function VI, as {cause}."
         return self._descend_by_values(max(32, 4 * origin.dim), origin)
 
     def _descend_by_values(self, num_particles: int, origin: Gaussian) -> Iterator[Report]:
         """Each draw is paid for, so a loss of the user's keeps the batch that it was given."""
         is_ours, self.loss = self.loss is None, self.loss or ScoreELBO(num_particles)
-        rule = AveragedDraws(self.loss, self.guide.gaussian(), may_grow=is_ours)
+        rule = AveragedDraws(self.loss, self.guide.gaussian(), self.tolerance, may_grow=is_ours)
         optim = self.optim or NaturalNewton()
         return descend(self.guide, self.target, self.loss, optim, rule, origin)
 
-    def leftovers(self) -> tuple[Surrogate | None, tuple[Tensor, Tensor] | None]:
+    def stand_ins(self) -> tuple[Surrogate | None, tuple[Tensor, Tensor] | None]:
         """ROMs that can stand in for the simulators, or else the last batch of a score loss."""
         if self.search is not None and self.search.fallback is None:
             surrogate = self.search.rounds.surrogate
@@ -116,7 +148,7 @@ class Route:
 
     def is_misfit(self) -> bool:
         """Whether the last runs of a converged fit are far from the data."""
-        _, last_batch = self.leftovers()
+        _, last_batch = self.stand_ins()
         if self.search is not None and self.search.best is not None:
             row = self.search.best.best_run
         elif self.target.layout.calls and last_batch is not None:
@@ -126,7 +158,7 @@ class Route:
         return row is not None and is_misfit(self.target, row)
 
     def _nested(self, guide: AutoNestedLaplace, origin: Gaussian) -> Iterator[Report]:
-        self.reason = "Pathwise VI on the globals, with the locals integrated out."
+        self.method = "Pathwise VI on the globals, with the locals integrated out."
         current_ledger().let_evaluations_off()
         guide.move_to(origin)
         guide.move_to(
@@ -141,7 +173,10 @@ class Route:
         is_decided = self.loss is not None
         for report in self._descend(self._pathwise_loss(start), origin):
             # A Gaussian that is about to be improved on needs no polishing.
-            if not is_decided and (report.status is Status.CONVERGED or report.remaining < NEAR):
+            if not is_decided and (
+                report.status is Status.CONVERGED
+                or report.remaining < OPTIMISER_SHARE * self.tolerance
+            ):
                 if self._can_improve(guide):
                     yield report._replace(status=None)
                     break
@@ -163,18 +198,24 @@ class Route:
             guide.integrates_exactly = True
             gap = (guide.marginal(self.target).evaluate(x).gradients - slopes).mean(0)
             bias = (q.colour(q.pull(gap)) - q.loc) / q.sd
-            guide.integrates_exactly = bool(bias.abs().max() > MAX_BIAS)
+            guide.integrates_exactly = bool(
+                bias.abs().max() > (1 - OPTIMISER_SHARE) * self.tolerance
+            )
         work = DRAWS_PER_WEIGHT * guide.leaves()["bend"].numel() * bound.plan.work
-        worthwhile = log_ratios.std() > MAX_GAUSSIAN_SPREAD and work < MAX_BEND_WORK
+        # The log ratios' sd bounds what the check could find in a mean or an sd.
+        worthwhile = log_ratios.std() > MAX_SHIFT * self.tolerance and work < MAX_BEND_WORK
         bends = bool(worthwhile) and guide.start_bend()
         return bends or guide.integrates_exactly
 
     def _with_simulators(self, origin: Gaussian) -> Iterator[Report]:
         if self.loss is None and self.optim is None:
-            self.reason = "Multifidelity VI, as the model calls a Simulator."
+            self.method = (
+                "Pathwise VI on a ROM that real runs confirm, as the model calls a Simulator."
+            )
             self.search = Search(
                 self.guide,
                 self.target,
+                self.tolerance,
                 explore=self.explore,
                 resumes=self.resumes,
                 inherits_runs=self.inherits_runs,
@@ -182,7 +223,8 @@ class Route:
             return self.search.steps()
         if not isinstance(self.loss, ScoreELBO | None):
             raise no_gradients(self.target.simulators[0].name)
-        self.reason = "Score-function VI with the given parts, as the model calls a Simulator."
+        kind = "Multifidelity" if isinstance(self.loss, MultifidelityELBO) else "Score-function"
+        self.method = f"{kind} VI with the given parts, as the model calls a Simulator."
         if self.explore and not self.resumes:
             self.guide.move_to(prior_gaussian(self.target, origin)[0].scaled(0.1))
         return self._descend_by_values(16, origin)
@@ -219,17 +261,18 @@ class Route:
 
     def _descend(self, loss: Any, origin: Gaussian, slack: float = 1.0) -> Iterator[Report]:
         start, plan = self.guide.gaussian(), self.guide.marginal(self.target).plan
+        tolerance = slack * self.tolerance
         judge = (
             loss if isinstance(loss, BatchedELBO) else PathwiseELBO(self._first_particles(start))
         )
-        rule: StoppingRule = FreshDraws(judge, start)
+        rule: StoppingRule = FreshDraws(judge, start, tolerance)
         optim: Any = NaturalNewton() if judge is loss else NaturalGradient()
         if isinstance(judge, PathwiseELBO) and not judge.resample:
             rule = FixedDraws(
                 judge,
                 start,
+                tolerance,
                 plan.affordable(TEST_WORK + plan.overhead, 2 ** min(8 + start.dim, 14)),
             )
             optim = NaturalQuasiNewton()
-        rule.slack *= slack
         return descend(self.guide, self.target, loss, self.optim or optim, rule, origin)

@@ -49,9 +49,16 @@ class Search:
     """
 
     def __init__(
-        self, guide: BaseGuide, target: Target, *, explore: bool, resumes: bool, inherits_runs: bool
+        self,
+        guide: BaseGuide,
+        target: Target,
+        tolerance: float,
+        *,
+        explore: bool,
+        resumes: bool,
+        inherits_runs: bool,
     ) -> None:
-        self.rounds = Rounds(guide, target)
+        self.rounds = Rounds(guide, target, tolerance)
         self.explore, self.resumes, self.inherits_runs = explore, resumes, inherits_runs
         self.is_informed, self.prior_runs = True, 0
         self.fallback: MultifidelityELBO | None = None
@@ -97,10 +104,9 @@ class Search:
         if self.explore and surrogate.error > RUGGED_ERROR:
             return self._first_lap(wide, screens)
         q, _, values, *_ = screens[0]
-        success = float(values.isfinite().double().mean())
-        local = LocalSearch(q, surrogate, rounds.dim, level_of(values), success)
-        if self.resumes and self.explore:
-            local = LocalSearch(rounds.origin, surrogate, rounds.dim)
+        local = rounds.search_from(rounds.origin if self.resumes and self.explore else q)
+        if not (self.resumes and self.explore):  # The screen counts as its first batch.
+            local.level, local.success = level_of(values), float(values.isfinite().double().mean())
         rounds.move(local)
         return [local]
 
@@ -132,7 +138,7 @@ class Search:
         for _, point, runs in sorted(starts, key=lambda start: -start[0])[: FIELD[0]]:
             # Each learns from its own runs: a ROM of all would pull every search to their average.
             q = type(wide)(point, START_WIDTH * wide.factor)
-            searches.append(LocalSearch(q, Surrogate(rounds.target), rounds.dim))
+            searches.append(rounds.search_from(q, Surrogate(rounds.target)))
             searches[-1].surrogate.add(runs)
         rounds.guide.move_to(searches[0].q)
         z = wide.loc.new_zeros(rounds.dim, wide.dim)
@@ -162,5 +168,5 @@ class Search:
         loss = self.fallback = MultifidelityELBO(4 * rounds.batch, 16 * rounds.batch)
         loss.surrogate = rounds.surrogate
         rounds.guide.move_to(q)
-        rule = AveragedDraws(loss, q, may_grow=True)
+        rule = AveragedDraws(loss, q, rounds.tolerance, may_grow=True)
         return descend(rounds.guide, rounds.target, loss, NaturalNewton(), rule, rounds.origin)

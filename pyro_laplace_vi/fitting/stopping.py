@@ -1,8 +1,8 @@
 """When a fit has converged.
 
 The test has no units: draws that the optimiser has not seen must ask for a step that changes no
-mean by more than `TOLERANCE` sds, and no sd by more than that share. When noise alone prevents
-that, the loss gets more draws, or more of its batches are averaged.
+mean by more than half the tolerance, in sds, and no sd by more than that share. When noise alone
+prevents that, the loss gets more draws, or more of its batches are averaged.
 """
 
 import math
@@ -12,18 +12,22 @@ import torch
 from torch import Tensor
 
 from ..elbo.base import BatchedELBO
-from ..elbo.score import ScoreELBO
 from ..gaussian.estimate import Estimate, Preconditioner
 from ..gaussian.families import Gaussian, diagonal
 from ..optim.base import StepInfo
 from ..target.target import Target
 from .status import Status
 
-TOLERANCE = 0.05
+DEFAULT_TOLERANCE, PAID_TOLERANCE = 0.1, 0.2
+# The rest are shares of the tolerance. The optimiser gets this one, and the family the remainder.
+OPTIMISER_SHARE = 0.5
+# Reweighting may move a mean, in sds, or a log sd by this much, beyond its own noise.
+MAX_SHIFT = 1.2
 # Fixed draws are optimised well past the tolerance, to uncover directions of slow progress.
-SETTLED = 0.01
+SETTLED = 0.1
+MAX_KINK = 2.5
+
 NEARLY_GAUSSIAN = 0.2
-MAX_KINK = 0.25
 MAX_STIFFNESS = 8.0
 # Past this many steps in a test, the batch grows if it may, so that `max_steps` is not reached.
 MAX_BATCHES = 8
@@ -51,10 +55,8 @@ def runaway(target: Target, start: Gaussian, end: Gaussian) -> int | None:
 
 
 class StoppingRule(ABC):
-    def __init__(self, loss: BatchedELBO, start: Gaussian) -> None:
-        self.loss = loss
-        # A score-function fit pools many batches, so it is nearer than any one of them can show.
-        self.slack = 2.0 if isinstance(loss, ScoreELBO) else 1.0
+    def __init__(self, loss: BatchedELBO, start: Gaussian, tolerance: float) -> None:
+        self.loss, self.tolerance = loss, tolerance
         self.start_sd = start.sd
         self.max_particles = min(MAX_PARTICLES, MAX_DRAWN_NUMBERS // start.dim)
         self.remaining = math.inf
@@ -78,10 +80,10 @@ class StoppingRule(ABC):
         return self._check(info)
 
     @property
-    def tolerance(self) -> float:
+    def bound(self) -> float:
         """A posterior that needs many draws is far from Gaussian, so precision is worth less."""
         draws = self.batches * self.loss.num_particles
-        return self.slack * TOLERANCE * max(1.0, draws / MANY_PARTICLES) ** 0.25
+        return OPTIMISER_SHARE * self.tolerance * max(1.0, draws / MANY_PARTICLES) ** 0.25
 
     def _grow(self, factor: float) -> Status | None:
         if self.loss.num_particles >= self.max_particles:
@@ -101,8 +103,10 @@ class StoppingRule(ABC):
 class FixedDraws(StoppingRule):
     """Optimise on one set of draws, then test the answer on another."""
 
-    def __init__(self, loss: BatchedELBO, start: Gaussian, test_particles: int) -> None:
-        super().__init__(loss, start)
+    def __init__(
+        self, loss: BatchedELBO, start: Gaussian, tolerance: float, test_particles: int
+    ) -> None:
+        super().__init__(loss, start, tolerance)
         self.test_particles = test_particles
         self.testing = False
         self.elbos: list[float] = []
@@ -115,25 +119,26 @@ class FixedDraws(StoppingRule):
         )
 
     def _check(self, info: StepInfo) -> Status | None:
-        blocked = info.fraction < 0.1 and info.fraction * self.remaining < SETTLED / 10
+        settled, kink = SETTLED * self.tolerance, MAX_KINK * self.tolerance
+        blocked = info.fraction < 0.1 and info.fraction * self.remaining < settled / 10
         if self.testing:
             self.testing = False
             # At a kink the gradient never vanishes, but no step along it helps.
-            if self.remaining < (MAX_KINK if blocked else self.tolerance):
+            if self.remaining < (kink if blocked else self.bound):
                 return Status.CONVERGED
             if self.dead_ends >= 3:
                 return Status.STALLED
-            return self._grow(2 if self.dead_ends else (self.remaining / self.tolerance) ** 2)
+            return self._grow(2 if self.dead_ends else (self.remaining / self.bound) ** 2)
         self.elbos.append(info.estimate.elbo)
         # Kinks leave a gradient that no step can follow, and gains far below the noise of these
         # draws only fit that noise.
         gain = max(self.elbos[-5:]) - max(self.elbos[:-5], default=-math.inf)
-        stuck = not gain > max(SETTLED**2, info.estimate.elbo_se / 20) and len(self.elbos) > 5
+        stuck = not gain > max(settled**2, info.estimate.elbo_se / 20) and len(self.elbos) > 5
         # Only a posterior that is far from Gaussian can hide a slow direction.
         spread = info.estimate.elbo_se * (self.loss.num_particles / 2) ** 0.5
-        settled = SETTLED * self.slack**2 / (5 if spread > NEARLY_GAUSSIAN else 1)
+        settled /= 5 if spread > NEARLY_GAUSSIAN else 1
         if self.remaining < settled or stuck or (blocked and len(self.elbos) > 2):
-            self.dead_ends = self.dead_ends + 1 if blocked and self.remaining > MAX_KINK else 0
+            self.dead_ends = self.dead_ends + 1 if blocked and self.remaining > kink else 0
             self.testing, self.elbos = True, []
             self.loss.redraw(max(self.loss.num_particles, self.test_particles))
         return None
@@ -142,8 +147,8 @@ class FixedDraws(StoppingRule):
 class FreshDraws(StoppingRule):
     """Every step sees new draws, so every step is a test. Two in a row must pass."""
 
-    def __init__(self, loss: BatchedELBO, start: Gaussian) -> None:
-        super().__init__(loss, start)
+    def __init__(self, loss: BatchedELBO, start: Gaussian, tolerance: float) -> None:
+        super().__init__(loss, start, tolerance)
         self.previous: Estimate | None = None
         self.passes = 0
         self.disagreements = 0
@@ -153,7 +158,7 @@ class FreshDraws(StoppingRule):
 
     def _check(self, info: StepInfo) -> Status | None:
         previous, self.previous = self.previous, info.estimate
-        self.passes = self.passes + 1 if self.remaining < self.tolerance else 0
+        self.passes = self.passes + 1 if self.remaining < self.bound else 0
         if self.passes >= 2:
             return Status.CONVERGED
         if previous is not None and not self.passes:
@@ -171,8 +176,10 @@ class AveragedDraws(FreshDraws):
     Short steps average their noise as a larger batch would, and every draw also moves the guide.
     """
 
-    def __init__(self, loss: BatchedELBO, start: Gaussian, *, may_grow: bool) -> None:
-        super().__init__(loss, start)
+    def __init__(
+        self, loss: BatchedELBO, start: Gaussian, tolerance: float, *, may_grow: bool
+    ) -> None:
+        super().__init__(loss, start, tolerance)
         self.may_grow = may_grow
         self.steps: list[Tensor] = []
         self.first = start
@@ -191,9 +198,7 @@ class AveragedDraws(FreshDraws):
             return super()._check(info)
         # An optimiser that ignores the shorter steps may wander, though its steps cancel.
         moved = ((last.loc - first.loc) / last.sd).abs().maximum((last.sd / first.sd).log().abs())
-        self.passes = (
-            self.passes + 1 if max(self.remaining, float(moved.max())) < self.tolerance else 0
-        )
+        self.passes = self.passes + 1 if max(self.remaining, float(moved.max())) < self.bound else 0
         if self.passes >= 2:
             return Status.CONVERGED
         is_noise = previous is not None and torch.cosine_similarity(previous, mean, 0) < 0.5

@@ -130,7 +130,7 @@ class Survey:
     def _follow(self, start: Gaussian) -> Iterator[Report]:
         """Search from here, unless that leads to a known mode or to one with too little mass."""
         rounds = self.rounds
-        local = LocalSearch(start, rounds.surrogate, rounds.dim)
+        local = rounds.search_from(start)
         while not local.has_ended:
             if local.is_hopeless(self.bar) or any(_is_same_mode(local.q, m.q) for m in self.modes):
                 return

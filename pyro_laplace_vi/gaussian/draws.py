@@ -11,14 +11,15 @@ MAX_SOBOL_DIM = 64
 
 
 def standard_normal(
-    count: int, like: Tensor, *, sobol: bool = True, shuffled: bool = False
+    count: int, like: Tensor, *, sobol: bool | None = None, shuffled: bool = False
 ) -> Tensor:
     """`count` rows as long as `like`, each one exactly standard normal.
 
-    Every n-th row of a Sobol sequence is a biased sample, unless the rows are `shuffled`.
+    By default they are Sobol points where that helps. Every n-th row of a Sobol sequence is a
+    biased sample, unless the rows are `shuffled`.
     """
     dim = like.shape[-1]
-    if not sobol or dim > MAX_SOBOL_DIM:
+    if not (dim <= MAX_SOBOL_DIM if sobol is None else sobol):
         return torch.randn(count, dim, dtype=like.dtype, device=like.device)
     engine = torch.quasirandom.SobolEngine(dim, scramble=True)
     uniform = engine.draw(count, dtype=torch.float64).clamp(2.0**-31, 1 - 2.0**-31)

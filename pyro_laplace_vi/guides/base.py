@@ -4,7 +4,8 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
+from copy import deepcopy
+from typing import Any, Self
 
 import pyro
 import pyro.distributions as dist
@@ -53,6 +54,7 @@ class BaseGuide(AutoContinuous):
         AutoGuide.__init__(self, model, create_plates=create_plates)
         self.init_loc_fn = init_loc_fn
         self.has_given_start = init_loc_fn is not init_to_median
+        self._starts_afresh = self.has_given_start
         self.model_params = store.ModelParams()
         """The model's params as `fit` trained them, put back in the store when the guide runs."""
         self.memory: dict[str, store.Entry] = {}
@@ -187,7 +189,7 @@ class BaseGuide(AutoContinuous):
         if found is not None and found.leaf in store.owners:
             # As with Pyro's guides, a new guide for the same model carries on from the last one.
             same_model = store.owners[found.leaf].model_id == self._model_id
-            if same_model and found.leaf.shape == value.shape and not self.has_given_start:
+            if same_model and found.leaf.shape == value.shape and not self._starts_afresh:
                 value = torch.distributions.transform_to(constraint)(found.leaf.detach()).clone()
         with pyro.get_param_store().scope(), poutine.block():
             setattr(self, name, PyroParam(value.clone(), constraint))
@@ -331,6 +333,12 @@ class BaseGuide(AutoContinuous):
         if site.moves or support.event_dim or isinstance(support, Image):
             return 0
         return -1 if isinstance(support, constraints.less_than) else 1
+
+    def snapshot(self) -> Self:
+        """A copy that stays as this guide is now. Unlike a pickled one, it keeps its model."""
+        twin = deepcopy(self)
+        twin._model, twin.init_loc_fn = self._model, self.init_loc_fn
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         # AutoGuide's version takes the model away from the original too.

@@ -19,6 +19,7 @@ from ..target.prototype import InitFn
 from .base import BaseGuide
 
 MAX_DENSE_DIM = 3000
+INIT_SCALE = 0.1
 
 
 def check_dense(guide: BaseGuide) -> None:
@@ -55,7 +56,7 @@ class GaussianGuide(BaseGuide):
         self,
         model: Model,
         init_loc_fn: InitFn = init_to_median,
-        init_scale: float = 0.1,
+        init_scale: float = INIT_SCALE,
         *,
         init_loc: Any = None,
         init_covariance: Any = None,
@@ -66,6 +67,7 @@ class GaussianGuide(BaseGuide):
         super().__init__(model, init_loc_fn, create_plates=create_plates)
         self._given_start = (init_loc, init_covariance, init_scale)
         self.has_given_start |= init_loc is not None or init_covariance is not None
+        self._starts_afresh = self.has_given_start or init_scale != INIT_SCALE
 
     def _start(self, loc: Tensor) -> Gaussian:
         given_loc, covariance, scale = self._given_start

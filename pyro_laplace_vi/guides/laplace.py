@@ -356,7 +356,7 @@ class AutoLaplaceFamily(BaseGuide):
 
     def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
         target = None
-        if is_training_call():
+        if is_training_call(self):
             target = self.data.see(
                 whole_program(self, args, kwargs), self.layout, self.centre(), self.centre()
             )

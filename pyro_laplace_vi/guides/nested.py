@@ -346,10 +346,15 @@ class AutoNestedLaplace(BaseGuide):
     @torch.no_grad()
     def draw(self, z: Tensor) -> Tensor:
         self._tabulate(final=True)
-        if self._conditional is None or not self._cover or self._cover.error <= MAX_TABLE_ERROR:
-            return self._nesting(self.gaussian(), self.locals_at)(z)
-        exact = self._nesting(self.gaussian(), self._conditional.at)
-        return torch.cat([exact(rows) for rows in z.split(self._conditional.target.plan.chunk)])
+        return self._nesting(self.gaussian(), self._final_locals)(z)
+
+    def _final_locals(self, globals_: Tensor) -> Locals:
+        """What draws outside training use: the table, or exact solves if that is too rough."""
+        conditional = self._conditional
+        if conditional is None or not self._cover or self._cover.error <= MAX_TABLE_ERROR:
+            return self.locals_at(globals_)
+        parts = map(conditional.at, globals_.detach().split(conditional.target.plan.chunk))
+        return Locals(*map(torch.cat, zip(*parts)))
 
     def core_values(self, z: Tensor) -> dict[str, Tensor]:
         layout, (x, _) = self.outer.layout, self._fixed_bend()(self.gaussian().colour(z))
@@ -398,7 +403,7 @@ class AutoNestedLaplace(BaseGuide):
         return 0 if self.local_sites else super()._monotone_sign(site)
 
     def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
-        seen = is_training_call() and self.data.see(
+        seen = is_training_call(self) and self.data.see(
             whole_program(self, args, kwargs), self.layout, self.centre(), self.outer.centre()
         )
         marginal = None
@@ -409,7 +414,7 @@ class AutoNestedLaplace(BaseGuide):
             self.refresh()
         else:
             self._tabulate(final=True)
-        transform = self._transform(marginal, self._training_locals if seen else self.locals_at)
+        transform = self._transform(marginal, self._training_locals if seen else self._final_locals)
         posterior = dist.TransformedDistribution(self.get_base_dist(), transform)
         return pyro.sample(f"_{self._pyro_name}_latent", posterior, infer={"is_auxiliary": True})
 

@@ -80,6 +80,29 @@ class ModelParams(dict[str, Entry]):
                 entry.leaf.detach().copy_(self.parked.pop(name))
             self[name] = claim(name, entry, Owner(weakref.ref(guide), None))
 
+    @contextmanager
+    def lent_to(self, guide: Any) -> Iterator[None]:
+        """Claim the params for a while. Then a module holds what it held before."""
+        before = [
+            (name, entry.leaf, entry.leaf.detach().clone(), owners.get(entry.leaf), stored(name))
+            for name, entry in self.items()
+        ]
+        borrowed = set(self.parked)
+        self.claim(guide)
+        try:
+            yield
+        finally:
+            for name, leaf, value, owner, entry in before:
+                if name in borrowed:
+                    self.parked[name] = leaf.detach().clone()
+                    leaf.detach().copy_(value)
+                if owner is not None:
+                    owners[leaf] = owner
+                    if (holder := owner.guide()) is not None and name in borrowed:
+                        holder.model_params.parked.pop(name, None)
+                if entry is not None and entry.leaf is not leaf:
+                    put(name, entry)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "ModelParams":
         twin = ModelParams()
         twin.update(self)

@@ -22,8 +22,9 @@ from ..target.seeding import seeded
 from ..target.target import Target
 
 
-def is_training_call() -> bool:
-    return torch.is_grad_enabled() and poutine.get_mask() is not False
+def is_training_call(guide: Any) -> bool:
+    """An unpickled guide has no model to learn from, and so keeps to what it knows."""
+    return torch.is_grad_enabled() and poutine.get_mask() is not False and guide.model is not None
 
 
 def whole_program(guide: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:

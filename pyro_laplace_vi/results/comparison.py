@@ -5,37 +5,37 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..fitting.stopping import MAX_SHIFT
 from ..guides.base import BaseGuide
 from .importance import Weighted, pareto_smoothed
 
-# The most that reweighting may move a mean, in sds, or a log sd, beyond its own noise.
-MAX_SHIFT = 0.12
 FEW_DRAWS = 128
 
 
 class Comparison:
     """`own` are draws from the guide, and `wide` reach its tails better if that costs no runs."""
 
-    def __init__(self, guide: BaseGuide, own: Weighted, wide: Weighted) -> None:
+    def __init__(self, guide: BaseGuide, own: Weighted, wide: Weighted, tolerance: float) -> None:
+        self.tolerance, self.max_shift = tolerance, MAX_SHIFT * tolerance
         self.guide, self.own, self.wide = guide, own, wide
         self.count = len(own.z)
         self.wide_weights, self.wide_k = pareto_smoothed(wide.log_ratios)
 
     @property
     def is_far(self) -> bool:
-        return self.largest_shift[0] > MAX_SHIFT + 2 * self._noise
+        return self.largest_shift[0] > self.max_shift + 2 * self._noise
 
     @property
     def is_clear(self) -> bool:
         """Whether more draws are unlikely to change `is_far`."""
         if self.count < FEW_DRAWS:  # Weights can shift nothing by more than their own spread.
-            return bool(self.own.log_ratios.std() < MAX_SHIFT)
-        return not -self._noise <= self.largest_shift[0] - MAX_SHIFT <= 4 * self._noise
+            return bool(self.own.log_ratios.std() < self.max_shift)
+        return not -self._noise <= self.largest_shift[0] - self.max_shift <= 4 * self._noise
 
     @property
     def draws_owed(self) -> int:
         """How many draws an unclear answer deserves, whatever they cost."""
-        return 4 * FEW_DRAWS if self.largest_shift[0] > MAX_SHIFT else FEW_DRAWS
+        return 4 * FEW_DRAWS if self.largest_shift[0] > self.max_shift else FEW_DRAWS
 
     @property
     def _noise(self) -> float:

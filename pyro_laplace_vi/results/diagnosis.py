@@ -16,10 +16,11 @@ from .modes import OtherMode
 MIN_LOG_MASS_RATIO = -3.0
 # The most variance in the log ratio that each group of locals may add.
 MAX_GROUP_VARIANCE = 0.3
-# The most that any local's mean, in sds, or log sd may be off, given the globals.
-MAX_LOCAL_SHIFT = 0.15
-# A gap of this times the root of the number of groups biases the globals by about as many sds.
-MAX_GAP = 0.2
+# The most that any local's mean, in sds, or log sd may be off given the globals, in tolerances.
+MAX_LOCAL_SHIFT = 1.5
+# A gap, divided by the root of the number of groups, is about the globals' bias in sds. It is a
+# rough figure, so it may reach this many tolerances.
+MAX_GAP = 2.0
 MIN_DRAWS = 100
 
 _RESAMPLE = "Pass resample=True to sample and summary, which corrects all but the far tails."
@@ -98,9 +99,9 @@ def judge(
         _, site = comparison.largest_shift
         finding = f"The guide is a poor match to the posterior, most of all at {site!r}. "
         finding += _next_step(guide, can_resample)
-    elif locals_.shift > MAX_LOCAL_SHIFT:
+    elif locals_.shift > MAX_LOCAL_SHIFT * comparison.tolerance:
         finding = f"The guide misses the skew or tails of some of {locals_.site!r}. {_RESAMPLE}"
-    elif gap > MAX_GAP * math.sqrt(groups):
+    elif gap > MAX_GAP * comparison.tolerance * math.sqrt(groups):
         finding = (
             "The groups are too far from Gaussian for their variance components to be trusted. "
             f"Use plain fit, with each row a term of its own and not part of a factor, or {_NUTS}."

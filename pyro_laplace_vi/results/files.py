@@ -12,6 +12,7 @@ from ..fitting.history import History, Step
 from ..fitting.identity import describe, is_of_format_1, matches
 from ..fitting.preparation import prepare
 from ..fitting.status import Status
+from ..fitting.stopping import DEFAULT_TOLERANCE
 from ..guides.base import BaseGuide
 from ..guides.gaussian import AutoFullCovariance, AutoMeanField
 from ..guides.laplace import AutoLaplaceFamily
@@ -20,12 +21,12 @@ from ..roms.surrogate import Surrogate
 from ..simulators.ledger import Ledger
 from ..simulators.signature import Signature
 from ..storage import archive
-from ..target.data import with_nan_under_mask, without_mask
+from ..target.data import private_copy, without_mask
 from ..target.handlers import refuse_enclosing_handlers
 from ..target.program import Model, Program
 from ..target.seeding import seeded
+from .check import Check
 from .diagnosis import Diagnosis
-from .evidence import Evidence
 from .result import Result
 
 _GUIDES = {
@@ -35,10 +36,11 @@ _GUIDES = {
 
 
 def save(result: Result, path: str | os.PathLike[str]) -> None:
-    guide, evidence = result.guide, result._evidence
-    surrogate = evidence.surrogate
+    guide, check = result.guide, result._check
+    surrogate = check.surrogate
     content = {
-        "model": describe(evidence.target, guide),
+        "model": check.description or describe(check.target, guide),
+        "tolerance": check.tolerance,
         "outputs": [call.outputs for call in guide.layout.calls],
         "guide": [type(guide).__name__, guide.options()],
         "values": guide.all_leaves(),
@@ -48,10 +50,10 @@ def save(result: Result, path: str | os.PathLike[str]) -> None:
         "seed": result._seed,
         "diagnosis": result.diagnosis and vars(result.diagnosis),
         "runs": surrogate and [rom.batches for rom in surrogate.roms],
-        "last_batch": evidence.last_batch,
-        "rival": evidence.rival,
-        "is_misfit": evidence.is_misfit,
-        "versions": evidence.versions,
+        "last_batch": check.last_batch,
+        "rival": check.rival,
+        "is_misfit": check.is_misfit,
+        "versions": check.versions,
     }
     archive.write(archive.full_path(path), content)
 
@@ -79,9 +81,9 @@ def load(
         )
     ledger = _Examples(saved)
     is_old = is_of_format_1(saved["model"])
-    unmask = without_mask if is_old else with_nan_under_mask
-    args, kwargs = tree_map(unmask, (args, model_kwargs or {}))
-    program = Program(model, args, kwargs, as_in_format_1=is_old)
+    data = tree_map(without_mask, (args, model_kwargs)) if is_old else (args, model_kwargs)
+    args, kwargs = tree_map(private_copy, data)
+    program = Program(model, args, kwargs or {}, as_in_format_1=is_old)
     with seeded(0), pyro.settings.context(module_local_params=False), ledger.open():
         refuse_enclosing_handlers("load")
         guide, target, *_ = prepare(
@@ -100,21 +102,21 @@ def load(
     history.values = saved["values"]
     history.restore()
     ledger.num_runs, ledger.num_crashes, ledger.num_failures = saved["counts"]
-    evidence = Evidence(
-        target, origin, last_batch=saved["last_batch"] and tuple(saved["last_batch"])
-    )
-    evidence.rival, evidence.is_misfit = saved.get("rival"), saved.get("is_misfit", False)
-    evidence.versions = saved.get("versions", evidence.versions)
+    last_batch = saved["last_batch"] and tuple(saved["last_batch"])
+    tolerance = saved.get("tolerance", DEFAULT_TOLERANCE)
+    check = Check(target, origin, tolerance, last_batch=last_batch, description=saved["model"])
+    check.rival, check.is_misfit = saved.get("rival"), saved.get("is_misfit", False)
+    check.versions = saved.get("versions", check.versions)
     if saved["runs"]:
-        evidence.surrogate = Surrogate(target)
-        for rom, batches in zip(evidence.surrogate.roms, saved["runs"]):
+        check.surrogate = Surrogate(target)
+        for rom, batches in zip(check.surrogate.roms, saved["runs"]):
             rom.batches = [tuple(batch) for batch in batches]
-        evidence.surrogate.train(guide.gaussian())
+        check.surrogate.train(guide.gaussian())
     status, message, reason = saved["outcome"]
     steps = [Step(**step) for step in saved["steps"]]
     diagnosis = saved["diagnosis"] and Diagnosis(**saved["diagnosis"])
     return Result(
-        guide, Status(status), message, reason, steps, ledger, evidence, saved["seed"], diagnosis
+        guide, Status(status), message, reason, steps, ledger, check, saved["seed"], diagnosis
     )
 
 

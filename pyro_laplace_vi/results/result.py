@@ -1,8 +1,8 @@
 """What `fit` returns."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from html import escape
@@ -17,11 +17,11 @@ from ..fitting.status import Status
 from ..gaussian.families import Gaussian
 from ..guides.base import BaseGuide
 from ..simulators.ledger import Ledger
-from ..target.seeding import seeded
+from ..target.seeding import PROCESS_LOCK, seeded
 from ..target.threads import threads_for
+from .check import MOST_DRAWS, QUICK_SEARCH_WORK, THOROUGH_SEARCH_WORK, Check
 from .comparison import Comparison
 from .diagnosis import Diagnosis, judge
-from .evidence import MOST_DRAWS, QUICK_SEARCH_WORK, THOROUGH_SEARCH_WORK, Evidence
 from .inference_data import to_inference_data
 from .local_fit import local_fit
 from .modes import OtherMode
@@ -49,7 +49,7 @@ class Result:
     """What `fit` chose to do, and why."""
     history: list[Step]
     _ledger: Ledger
-    _evidence: Evidence
+    _check: Check
     _seed: int
     diagnosis: Diagnosis | None = None
     """The latest check. `fit` makes one if it converges."""
@@ -98,9 +98,10 @@ class Result:
             seed = self._seed + self._calls
         layout = self.guide.layout
         names = [*layout.sites, *layout.free_derived] if sites is None else sites
-        is_paid = bool(layout.simulated & ({names} if isinstance(names, str) else set(names)))
-        with self._buying_runs(is_paid), seeded(seed):
-            return draw_sites(self.guide, self._evidence, num_samples, names, resample=resample)
+        wanted = {names} if isinstance(names, str) else set(names)
+        runs_model = resample or bool(layout.moving or wanted & layout.derived.keys())
+        with self._in_use(runs_model, is_paid=bool(layout.simulated & wanted)), seeded(seed):
+            return draw_sites(self.guide, self._check, num_samples, names, resample=resample)
 
     def summary(
         self,
@@ -126,8 +127,8 @@ class Result:
             spends none, and uses the ROM or the last runs.
         """
         require_positive(num_draws=num_draws)
-        compare = partial(self._evidence.compare, num_draws=num_draws, num_runs=num_runs)
-        with self._buying_runs(num_runs > 0):
+        compare = partial(self._check.compare, num_draws=num_draws, num_runs=num_runs)
+        with self._in_use(True, is_paid=num_runs > 0):
             return self._diagnose(compare, THOROUGH_SEARCH_WORK)[0]
 
     def to_arviz(self, num_samples: int = 2000, *, log_likelihood: bool | None = None) -> Any:
@@ -138,19 +139,19 @@ class Result:
         :param log_likelihood: Whether to include it. By default yes, unless it would cost
             simulator runs or hold over 4 GB.
         """
-        target, count = self._evidence.target, num_samples
+        target, count = self._check.target, num_samples
         if log_likelihood is None:
             log_likelihood = (
                 not target.layout.calls and count * target.layout.num_observed <= MAX_NUMBERS
             )
         points: list[Tensor] = []
-        with self._buying_runs(log_likelihood), seeded(0):
+        with self._in_use(True, is_paid=log_likelihood), seeded(0):
             names = [
                 *self._small_sites(),
                 *(n for n in target.layout.enumerated if n in target.layout.free_derived),
             ]
             draws = draw_sites(
-                self.guide, self._evidence, count, names, points=points if log_likelihood else None
+                self.guide, self._check, count, names, points=points if log_likelihood else None
             )
             x = target.solved(torch.cat(points)) if points else None
             verdict = self.diagnosis.verdict if self.diagnosis else self.message
@@ -184,14 +185,15 @@ class Result:
         """Write the result to one file, which `load` reads. It holds no code and no data."""
         from .files import save
 
-        save(self, path)
+        with self._in_use(False):
+            save(self, path)
 
     def check_quickly(self) -> Gaussian | None:
         """Diagnose the fit at little cost. Returns a far heavier mode, if it finds one."""
         # Mixtures are where a fit is most likely to find the wrong mode.
         work = THOROUGH_SEARCH_WORK if self.guide.layout.enumerated else QUICK_SEARCH_WORK
         diagnosis, other = self._diagnose(
-            partial(self._evidence.compare_quickly, ledger=self._ledger), work
+            partial(self._check.compare_quickly, ledger=self._ledger), work
         )
         if other is None or other.log_mass is None:
             return None
@@ -200,18 +202,26 @@ class Result:
     def _diagnose(
         self, compare: Callable[[BaseGuide], Comparison], search_work: int
     ) -> tuple[Diagnosis, OtherMode | None]:
-        with seeded(self._seed), threads_for(self._evidence.target):
+        with seeded(self._seed), threads_for(self._check.target):
             comparison = compare(self.guide)
-            other = self._evidence.other_mode(self.guide, search_work)
-            locals_ = local_fit(self.guide, self._evidence.target)
+            other = self._check.other_mode(self.guide, search_work)
+            locals_ = local_fit(self.guide, self._check.target)
         self.diagnosis = judge(
-            comparison, self.converged, self.message, other, locals_, self._evidence.is_misfit
+            comparison, self.converged, self.message, other, locals_, self._check.is_misfit
         )
         return self.diagnosis, other
 
-    def _buying_runs(self, is_paid: bool) -> AbstractContextManager[Any]:
-        """Runs that are bought after the fit go into its checkpoint too."""
-        return self._ledger.sequel() if is_paid and self.guide.layout.calls else nullcontext()
+    @contextmanager
+    def _in_use(self, runs_model: bool, *, is_paid: bool = False) -> Iterator[None]:
+        """Borrow the model's params, and put any runs that are bought into the checkpoint."""
+        with ExitStack() as stack:
+            if is_paid and self.guide.layout.calls:
+                stack.enter_context(self._ledger.sequel())
+            stack.enter_context(PROCESS_LOCK)
+            stack.enter_context(self.guide.model_params.lent_to(self.guide))
+            if runs_model:
+                self._check.require_same_model(self.guide)
+            yield
 
     def _small_sites(self) -> list[str]:
         layout = self.guide.layout

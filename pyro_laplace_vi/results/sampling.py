@@ -11,7 +11,7 @@ from ..gaussian.draws import standard_normal
 from ..guides.base import BaseGuide
 from ..target.layout import Layout
 from ..target.values import site_values
-from .evidence import THOROUGH_WORK, Evidence
+from .check import THOROUGH_WORK, Check
 from .importance import are_reliable, pareto_smoothed, resampled, weigh_widely
 
 # The most numbers that one call returns: 4 GB in float64.
@@ -23,7 +23,7 @@ MAX_POOL_NUMBERS = 2**26
 @torch.no_grad()
 def draw_sites(
     guide: BaseGuide,
-    evidence: Evidence,
+    check: Check,
     count: int,
     names: Sequence[str],
     *,
@@ -32,9 +32,9 @@ def draw_sites(
 ) -> dict[str, Tensor]:
     """`points`, if given, is filled with the flat unconstrained draws."""
     names = [names] if isinstance(names, str) else list(names)
-    target, layout = evidence.target, guide.layout
+    target, layout = check.target, guide.layout
     _check_request(layout, count, names)
-    corrected = _corrected(guide, evidence, count) if resample else None
+    corrected = _corrected(guide, check, count) if resample else None
     draws: dict[str, Tensor] = {}
     block = max(1, DRAWN_AT_ONCE // layout.dim)
     for start in range(0, count, block):
@@ -53,9 +53,9 @@ def draw_sites(
     return draws
 
 
-def _corrected(guide: BaseGuide, evidence: Evidence, count: int) -> Tensor:
+def _corrected(guide: BaseGuide, check: Check, count: int) -> Tensor:
     """Whitened draws of the guide's Gaussian, resampled toward the posterior."""
-    target, q = evidence.free_target(guide), guide.gaussian()
+    target, q = check.free_target(guide), guide.gaussian()
     if target is None:
         raise ValueError("Resampling needs an accurate ROM, and this fit ended without one.")
     room = max(count, target.plan.affordable(THOROUGH_WORK, MAX_POOL_NUMBERS // q.dim))

@@ -42,7 +42,7 @@ class Folder:
         if not self.path.is_dir():
             return not self.path.exists()
         others = {name for name in os.listdir(self.path) if not _HARMLESS.fullmatch(name)}
-        return MANIFEST in others or bool(self.run_names()) or others <= {STATE, "runs"}
+        return MANIFEST in others or bool(self.run_names()) or others <= {STATE, "runs", "factors"}
 
     def run_names(self) -> list[str]:
         """The files of runs, latest first."""

@@ -1,5 +1,6 @@
 """Users' data as tensors: NumPy arrays, masked arrays and pandas columns."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from ..errors import ModelError
 
 # Data are watched for changes at about this many entries, however large they are.
 WATCHED_ENTRIES = 1024
+# Larger data are not copied, which would double the memory that a fit needs: 128 MB in float64.
+MAX_COPIED_NUMBERS = 2**24
 
 
 def as_array(value: Any) -> np.ndarray | None:
@@ -43,11 +46,18 @@ def as_tensor(value: Any) -> Any:
     return tensor
 
 
-def with_nan_under_mask(value: Any) -> Any:
-    """A masked array whose hidden entries cannot pass for data, however a model converts it."""
-    if not hides_entries(value) or (array := as_array(value)) is None:
+def private_copy(value: Any) -> Any:
+    """Data that a result can keep, whatever the user does to theirs. Anything else is unchanged.
+
+    A masked array gets NaN under its mask, so that no conversion can turn those entries into data.
+    """
+    if hides_entries(value) and (array := as_array(value)) is not None:
+        return np.ma.array(array, mask=value.mask.copy())
+    is_tensor = type(value) is Tensor and not value.requires_grad
+    is_data = is_tensor or isinstance(value, np.ndarray) or hasattr(type(value), "iloc")
+    if not is_data or math.prod(value.shape) > MAX_COPIED_NUMBERS:
         return value
-    return np.ma.array(array, mask=value.mask)
+    return value.clone() if is_tensor else value.copy()
 
 
 def without_mask(value: Any) -> Any:

@@ -213,17 +213,22 @@ def test_a_funnel_does_not_trap_the_start():
     assert q.sd[0].item() == pytest.approx((1 / 9 + 9 / 2) ** -0.5, rel=0.03)
 
 
+@poor_fit
 @pytest.mark.parametrize(
-    "parts",
+    ("parts", "method"),
     [
-        lambda: {"optim": NaturalGradient()},
-        lambda: {"loss": PathwiseELBO(8)},
-        lambda: {"loss": pyro.infer.Trace_ELBO(), "optim": pyro.optim.Adam({"lr": 1e-4})},
+        (lambda: {"optim": NaturalGradient()}, "Pathwise"),
+        (lambda: {"loss": PathwiseELBO(8)}, "Pathwise"),
+        (lambda: {"loss": PathwiseELBO(), "optim": pyro.optim.Adam({"lr": 0.02})}, "Pathwise"),
+        (lambda: {"loss": pyro.infer.Trace_ELBO(8), "optim": NaturalGradient()}, "Trace_ELBO"),
     ],
 )
-def test_other_losses_and_optimisers(parts):
-    data = regression_data()
-    assert kl(fit(regression, *data, **parts()).guide, regression_posterior(*data)) < 0.01
+def test_other_losses_and_optimisers(parts, method):
+    # The log of this has its mode at 0, where the fit starts. Its best Gaussian is N(-1/2, 1).
+    result = fit(lambda: pyro.sample("x", dist.Exponential(1.0)), **parts())
+    q = result.guide.gaussian()
+    assert (q.loc.item(), q.sd.item()) == pytest.approx((-0.5, 1.0), abs=0.12)
+    assert method in result.reason
 
 
 def test_zero_inflated_counts():

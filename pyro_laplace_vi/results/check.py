@@ -1,4 +1,4 @@
-"""What a result can compare its guide with, at no cost in runs."""
+"""Checking a guide against the posterior, on whatever costs no runs."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import ModelError
+from ..fitting.identity import matches
 from ..gaussian.families import Gaussian
 from ..guides.base import BaseGuide
 from ..guides.nested import AutoNestedLaplace
@@ -29,10 +31,11 @@ THOROUGH_SEARCH_WORK = 2**25
 
 
 @dataclass(eq=False)
-class Evidence:
+class Check:
     target: Target
     origin: Gaussian
     """The guide before the fit."""
+    tolerance: float
     surrogate: Surrogate | None = None
     """ROMs that were accurate on the last runs."""
     last_batch: tuple[Tensor, Tensor] | None = None
@@ -41,11 +44,23 @@ class Evidence:
     """The log mass and the site of another mode that simulator runs have confirmed."""
     is_misfit: bool = False
     """Whether the last runs of a simulator were far from the data."""
+    description: dict[str, Any] | None = None
+    """What the model computed at a few points when the fit ended."""
     versions: list[Any] = field(init=False)
     """The version that each call's simulator had during the fit."""
 
     def __post_init__(self) -> None:
         self.versions = [simulator.version for simulator in self.target.simulators]
+
+    def require_same_model(self, guide: BaseGuide) -> None:
+        """Data that the model reads from outside its arguments may have been edited since."""
+        self.target.plan.batcher.copies.clear()
+        if self.description and matches(self.description, self.target, guide) is not None:
+            raise ModelError(
+                "The model no longer gives the log joint that it was fitted to, so its data or its "
+                "settings have changed. Put them back or fit again. Data that are passed to fit as "
+                "arguments are copied, and may be edited freely."
+            )
 
     def free_target(self, guide: BaseGuide) -> Target | None:
         """The density that the guide's Gaussian approximates, if it costs no runs."""
@@ -57,11 +72,11 @@ class Evidence:
         """On new runs if any are asked for, else on free draws if there are any."""
         if num_runs and self.target.layout.calls:
             paid = weigh(self.target, guide.gaussian(), num_runs)
-            return Comparison(guide, paid, paid)
+            return Comparison(guide, paid, paid, self.tolerance)
         if (target := self.free_target(guide)) is None:
             return self._on_last_batch(guide)
         room = max(target.plan.affordable(THOROUGH_WORK, num_draws), 256)
-        return _on_free_draws(guide, target, min(num_draws, room))
+        return self._on_free_draws(guide, target, min(num_draws, room))
 
     def compare_quickly(self, guide: BaseGuide, ledger: Ledger) -> Comparison:
         """On ever more draws, until the answer is clear or they cost too much."""
@@ -70,12 +85,17 @@ class Evidence:
         if self.last_batch is not None:
             return self._on_spare_runs(guide, ledger)
         count = max(target.plan.affordable(FIRST_WORK, 1024), FEWEST_DRAWS)
-        while not (comparison := _on_free_draws(guide, target, count)).is_clear:
+        while not (comparison := self._on_free_draws(guide, target, count)).is_clear:
             most = max(target.plan.affordable(QUICK_WORK, MOST_DRAWS), comparison.draws_owed)
             if count >= most:
                 break
             count = min(4 * count, most)
         return comparison
+
+    def _on_free_draws(self, guide: BaseGuide, target: Target, count: int) -> Comparison:
+        q = guide.gaussian()
+        own, wide = weigh(target, q, count), weigh_widely(target, q, count)
+        return Comparison(guide, own, wide, self.tolerance)
 
     def _on_spare_runs(self, guide: BaseGuide, ledger: Ledger) -> Comparison:
         """A model without gradients may be slow, so its check costs at most half of its fit."""
@@ -83,13 +103,13 @@ class Evidence:
         if count < FEW_DRAWS:
             return self._on_last_batch(guide)
         ledger.num_runs += 2 * count
-        return _on_free_draws(guide, guide.marginal(self.target), count)
+        return self._on_free_draws(guide, guide.marginal(self.target), count)
 
     def _on_last_batch(self, guide: BaseGuide) -> Comparison:
         q = guide.gaussian()
         x, values = self.last_batch or (q.loc[None][:0], q.loc[:0])
         paid = Weighted(q.whiten(x), values - q.log_density(q.whiten(x)), torch.zeros_like(values))
-        return Comparison(guide, paid, paid)
+        return Comparison(guide, paid, paid, self.tolerance)
 
     def other_mode(self, guide: BaseGuide, work: int) -> OtherMode | None:
         """The search needs gradients far from the guide. With simulators, the fit has made it."""
@@ -98,8 +118,3 @@ class Evidence:
         if isinstance(guide, AutoNestedLaplace) and (local := guide.other_local_mode()) is not None:
             return OtherMode(None, guide.layout.site_of(local))
         return heaviest_other_mode(guide.marginal(self.target), guide.gaussian(), self.origin, work)
-
-
-def _on_free_draws(guide: BaseGuide, target: Target, count: int) -> Comparison:
-    q = guide.gaussian()
-    return Comparison(guide, weigh(target, q, count), weigh_widely(target, q, count))
