@@ -1,6 +1,7 @@
 """`fit` on models without usable gradients, against the same models with them."""
 
 import zlib
+from functools import cache
 
 import numpy as np
 import pyro
@@ -23,7 +24,7 @@ from pyro_laplace_vi import (
     Status,
 )
 from tests.fitting.test_accuracy import POSTERIORDB, needs_posteriordb
-from tests.models import as_normal, fit, kl, poor_fit
+from tests.models import fit, kl, poor_fit
 
 T = torch.linspace(0, 2, 12)
 Y = 1.5 * torch.exp(-0.8 * T) + 0.05 * torch.sin(17 * T)
@@ -48,9 +49,38 @@ def decay_model(solve, prior_sd=0.5):
     return model
 
 
+@cache
+def best_decay_gaussian(prior_sd=0.5, ripples=0.0):
+    """By quadrature and L-BFGS on the ELBO, written out by hand in the logs of the latents.
+
+    :param ripples: A variance that is added to each squared residual.
+    """
+    line, mass = map(torch.as_tensor, np.polynomial.hermite_e.hermegauss(9))
+    z, weights = torch.cartesian_prod(*[line] * 3), torch.cartesian_prod(*[mass] * 3).prod(1)
+    loc = torch.tensor([0.4, -0.2, -3.0], dtype=torch.float64, requires_grad=True)
+    factor = (0.05 * torch.eye(3, dtype=torch.float64)).requires_grad_()
+
+    def loss():
+        optimiser.zero_grad()
+        logs = loc + z @ factor.tril().T
+        squares = (decay(logs.exp().T[..., None]) - Y).square() + ripples
+        log_likelihood = -squares.sum(1) / (2 * logs[:, 2].exp() ** 2) - len(Y) * logs[:, 2]
+        log_prior = -logs[:, :2].square().sum(1) / (2 * prior_sd**2) - 2 * (logs[:, 2] + 3) ** 2
+        elbo = (
+            log_likelihood + log_prior
+        ) @ weights / weights.sum() + factor.diag().abs().log().sum()
+        (-elbo).backward()
+        return -elbo
+
+    optimiser = torch.optim.LBFGS([loc, factor], max_iter=500, line_search_fn="strong_wolfe")
+    optimiser.step(loss)
+    root = factor.detach().tril()
+    return dist.MultivariateNormal(loc.detach(), root @ root.T)
+
+
 @pytest.fixture
 def truth():
-    return as_normal(fit(decay_model(decay)).guide)
+    return best_decay_gaussian()
 
 
 @pytest.mark.parametrize(
@@ -158,15 +188,9 @@ def test_a_solver_too_rough_for_any_rom_falls_back_on_the_unbiased_estimator():
     def rough(theta):
         return numpy_decay(theta) + 0.02 * np.sin(1e6 * theta.sum() * np.arange(1, 13))
 
-    def smoothed():
-        # Averaged over its ripples, the squared residual gains their variance.
-        theta = pyro.sample("theta", dist.LogNormal(0.0, 0.5).expand([2]).to_event(1))
-        noise = pyro.sample("noise", dist.LogNormal(-3.0, 0.5))
-        pyro.sample("y", dist.Normal(decay(theta), noise).to_event(1), obs=Y)
-        pyro.factor("ripples", -12 * 0.02**2 / 2 / (2 * noise**2))
-
     result = fit(decay_model(Simulator(rough)))
-    assert kl(result.guide, as_normal(fit(smoothed).guide)) < 0.1
+    # Averaged over its ripples, each squared residual gains their variance.
+    assert kl(result.guide, best_decay_gaussian(ripples=0.02**2 / 2)) < 0.1
 
 
 @poor_fit
@@ -185,7 +209,7 @@ def test_a_hundred_thousand_outputs(truth):
 
 @poor_fit
 def test_a_vague_prior():
-    truth = as_normal(fit(decay_model(decay, 5.0)).guide)
+    truth = best_decay_gaussian(5.0)
     assert kl(fit(decay_model(Simulator(numpy_decay), 5.0)).guide, truth) < 0.03
 
 

@@ -15,8 +15,8 @@ import torch
 from benchmarks.problems import black_box
 from pyro_laplace_vi import CheckpointError, ConvergenceWarning, ScoreELBO, Simulator
 from pyro_laplace_vi.storage import archive
-from tests.fitting.test_black_box import decay, decay_model, numpy_decay
-from tests.models import as_normal, fit, kl, poor_fit
+from tests.fitting.test_black_box import best_decay_gaussian, decay, decay_model, numpy_decay
+from tests.models import fit, kl, poor_fit
 
 
 def contents(folder):
@@ -90,7 +90,7 @@ def test_a_differentiable_fit_resumes_from_its_state(tmp_path):
     stopped = fit(decay_model(decay), checkpoint=tmp_path, callback=lambda step: True)
     resumed = fit(decay_model(decay), checkpoint=tmp_path)
     assert torch.equal(resumed.history[0].loc, stopped.history[0].loc)
-    assert kl(resumed.guide, as_normal(fit(decay_model(decay)).guide)) < 1e-3
+    assert kl(resumed.guide, best_decay_gaussian()) < 1e-3
 
 
 def other_solver(theta, factor=2):

@@ -15,7 +15,25 @@ from pyro.infer.reparam import NeuTraReparam
 from torch.testing import assert_close
 
 from pyro_laplace_vi import ModelError
-from tests.models import assert_same, fit, regression, regression_data, regression_posterior, train
+from tests.models import (
+    NOISE,
+    PRIOR_SD,
+    assert_same,
+    fit,
+    regression_data,
+    regression_posterior,
+    train,
+)
+
+
+def regression(x, y=None):
+    """Its groups have no data, so they leave the posterior of beta as it is in closed form."""
+    beta = pyro.sample("beta", dist.Normal(0.0, PRIOR_SD).expand([x.shape[1]]).to_event(1))
+    with pyro.plate("groups", 4):
+        pyro.sample("local", dist.Normal(0.1 * beta[..., 0], 1.0))
+    with pyro.plate("rows", len(x)):
+        mean = (beta.reshape(-1, x.shape[1]) @ x.T).squeeze(0)
+        pyro.sample("y", dist.Normal(mean, NOISE), obs=y)
 
 
 def mixed(y=None, size=6):
@@ -106,7 +124,7 @@ class GuideContract:
             regression(x, y)
 
         guide = AutoGuideList(model)
-        guide.append(self.guide_class(poutine.block(model, expose=["beta"])))
+        guide.append(self.guide_class(poutine.block(model, expose=["beta", "local"])))
         guide.append(AutoNormal(poutine.block(model, expose=["other"])))
         loss = Trace_ELBO(num_particles=8, vectorize_particles=True)
         train(model, guide, pyro.optim.ClippedAdam({"lr": 0.2, "lrd": 0.985}), loss, 300, *data)
@@ -115,7 +133,7 @@ class GuideContract:
 
     def test_neutra_makes_the_posterior_standard_normal(self, fitted, data):
         neutra = NeuTraReparam(fitted)
-        z = torch.tensor([[0.0, 0.0, 0.0], [1.0, -2.0, 0.5]])
+        z = torch.tensor([[0.0] * 7, [1.0, -2.0, 0.5, 0.0, 0.0, 0.0, 1.0]])
         traces = [
             poutine.trace(
                 poutine.condition(neutra.reparam(regression), {"beta_shared_latent": row})
@@ -123,8 +141,8 @@ class GuideContract:
             for row in z
         ]
         centre, away = (trace.get_trace(*data).log_prob_sum() for trace in traces)
-        assert (away - centre).item() == pytest.approx(-5.25 / 2, abs=0.02)
-        self.assert_near_posterior(neutra.transform_sample(torch.randn(2000, 3))["beta"], data)
+        assert (away - centre).item() == pytest.approx(-6.25 / 2, abs=0.02)
+        self.assert_near_posterior(neutra.transform_sample(torch.randn(2000, 7))["beta"], data)
 
     def test_neutra_follows_a_moving_support(self, fitted_mixed):
         neutra = NeuTraReparam(fitted_mixed)

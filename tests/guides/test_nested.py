@@ -47,6 +47,9 @@ MEANS = Y.view(GROUPS, EACH).mean(1)
 class TestNestedLaplace(GuideContract):
     guide_class = AutoNestedLaplace
 
+    def test_the_contract_gives_it_locals(self, fitted):
+        assert fitted.local_sites == ["local"]
+
 
 def centred(y=Y, rows=None, groups=None):
     mu = pyro.sample("mu", dist.Normal(0.0, 3.0))
