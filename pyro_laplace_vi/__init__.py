@@ -13,7 +13,7 @@ from .guides.laplace import AutoLaplaceFamily
 from .guides.nested import AutoNestedLaplace
 from .optim.optimizers import NaturalAdam, NaturalGradient, NaturalNewton, NaturalQuasiNewton
 from .results.diagnosis import Diagnosis
-from .results.files import load
+from .results.loading import load
 from .results.result import Result
 from .simulators.simulator import Simulator
 

@@ -36,7 +36,7 @@ def rows(root: Path) -> Iterator[Record]:
         peer = _laplace(target, mode) if name == "garch" else _pyros(model, args, target, mode)
         z = torch.randn(NUM_DRAWS, ours.dim, generator=torch.Generator().manual_seed(0))
         # The draws are shared, so the gain has less noise than either ELBO.
-        family, laplace = (target.log_joint(q.colour(z)) - q.log_density(z) for q in (ours, peer))
+        family, laplace = (target.log_joint(q.unwhiten(z)) - q.log_density(z) for q in (ours, peer))
         yield {
             "posterior": name,
             "Laplace family": _estimate(family),
@@ -53,14 +53,14 @@ def _mode(target: Target, near: Gaussian) -> Tensor:
     )
 
     def loss() -> Tensor:
-        values, gradients, _ = target.evaluate(near.colour(z.detach()))
+        values, gradients, _ = target.evaluate(near.unwhiten(z.detach()))
         z.grad = -near.pull(gradients)
         return -values[0]
 
     lbfgs.step(loss)
     loss()
     assert z.grad.abs().max() < MODE_TOLERANCE, "L-BFGS stopped short of the mode."
-    return near.colour(z.detach())[0]
+    return near.unwhiten(z.detach())[0]
 
 
 def _laplace(target: Target, mode: Tensor) -> Gaussian:

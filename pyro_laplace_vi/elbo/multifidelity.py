@@ -105,7 +105,7 @@ class MultifidelityELBO(ScoreELBO):
     ) -> tuple[Tensor, Tensor, Sums]:
         if not target.layout.calls or not (self.num_rom_particles or self.num_rom_substeps):
             return super()._measure(q, target, quadratic, z, groups, learn)
-        surrogate, x = self._surrogate_of(target), q.colour(z)
+        surrogate, x = self._surrogate_of(target), q.unwhiten(z)
         rows, runs = surrogate.run(x)
         if learn:
             self._pending.append(runs)
@@ -133,7 +133,7 @@ class MultifidelityELBO(ScoreELBO):
         more, more_groups = grouped_draws(self.num_rom_particles, q.loc, self.sampling)
         low = self._cheap_batch(q, quadratic, z, groups, cheap)
         extra = self._cheap_batch(
-            q, quadratic, more, more_groups, surrogate.target.log_joint(q.colour(more))
+            q, quadratic, more, more_groups, surrogate.target.log_joint(q.unwhiten(more))
         )
         return values, param_gradient, self._corrected(q, high, low, extra)
 
@@ -173,14 +173,14 @@ class MultifidelityELBO(ScoreELBO):
             gaps = gaps * self._slopes(high.signal, low.signal, importance, high.groups)
         # The Hessian has far more entries than there are draws, so it gets one coefficient.
         importance = score_lengths(high.z)[:, None] ** 2
-        bend = (
+        coefficient = (
             share
             * self._slopes(high.curvature_signal, low.curvature_signal, importance, high.groups)[
                 :, 0
             ]
         )
-        own = bend * self._against(low.curvature_signal, extra.curvature_signal) / count
-        pooled = bend.mean() * self._weights(extra, extra.curvature_signal)
+        own = coefficient * self._against(low.curvature_signal, extra.curvature_signal) / count
+        pooled = coefficient.mean() * self._weights(extra, extra.curvature_signal)
         level = (
             share
             * self._slopes(high.signal, low.signal, torch.ones_like(importance), high.groups)[:, 0]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -15,7 +15,11 @@ from ..gaussian.families import identity_like
 from ..gaussian.svec import SQRT2
 from ..guides.base import BaseGuide
 from ..target.seeding import new_seed, seeded
+from ..target.target import Target
 from .params import param_scales
+
+if TYPE_CHECKING:
+    from .base import BatchedELBO
 
 # The params' scales are measured again after this many steps, and kept if within this factor.
 RESCALE_INTERVAL = 10
@@ -25,7 +29,7 @@ RESCALE_FACTOR = 2.0
 class Objective:
     """The ELBO as a function of the current values of the guide's and the model's params."""
 
-    def __init__(self, guide: BaseGuide, target: Any, loss: Any) -> None:
+    def __init__(self, guide: BaseGuide, target: Target, loss: "BatchedELBO") -> None:
         self.guide, self.target, self.loss = guide, target, loss
         self.latest: Estimate | None = None
         """The last estimate at a state that was kept."""
@@ -44,7 +48,7 @@ class Objective:
         """The estimate here. If the last step's accepted trial still holds, it is that one."""
         kept, self._kept = self._kept, None
         if self.target.plan.is_random:
-            self.target.seed, kept = new_seed(), None
+            self.target, kept = self.target.with_seed(new_seed()), None
         rescaled = self._steps % RESCALE_INTERVAL == 0 and self._rescale()
         self._steps += 1
         if kept is not None and kept[0] == self._versions() and not rescaled:
@@ -129,7 +133,7 @@ class Objective:
             return False
         gaussian, old = self.guide.gaussian(), self._param_scale
         with seeded(self._steps):
-            x = gaussian.colour(antithetic(8, gaussian.loc))[: self.target.plan.chunk]
+            x = gaussian.unwhiten(antithetic(8, gaussian.loc))[: self.target.plan.chunk]
             # One run of any simulators is enough to find a scale.
             new = param_scales(self.target, gaussian.loc[None] if self.target.layout.calls else x)
         if old is not None and (new / old).log().abs().max() < math.log(RESCALE_FACTOR):

@@ -14,7 +14,7 @@ MAX_WHITENED_GRADIENT = 100.0
 
 
 def param_scales(target: Target, x: Tensor) -> Tensor:
-    """How far each param can move before the mean log joint over `x` bends by half a nat."""
+    """How far each param can move before the mean log joint over `x` curves by half a nat."""
     leaves = [leaf for name, leaf in target.params.items() if name not in target.extra_params]
     # A guide's own are already in units of its sds.
     units = x.new_ones(sum(leaf.numel() for leaf in target.extra_params.values()))
@@ -34,10 +34,14 @@ def _measured(target: Target, x: Tensor, leaves: list[Tensor]) -> Tensor:
             block = (owners == owner).to(gradient.device)
             probe = block * torch.randn_like(gradient).sign()
             try:
-                bend = _flat_gradient(gradient @ probe, leaves, retain_graph=True) @ probe
+                second_derivative = (
+                    _flat_gradient(gradient @ probe, leaves, retain_graph=True) @ probe
+                )
             except RuntimeError:  # The model has no second derivatives.
-                bend = block.sum()
-            curvature[block] = (bend.abs() / block.sum()).maximum(curvature[block].mean())
+                second_derivative = block.sum()
+            curvature[block] = (second_derivative.abs() / block.sum()).maximum(
+                curvature[block].mean()
+            )
     return torch.where(curvature > 0, curvature.rsqrt(), 1.0).clamp(min=1e-150)
 
 

@@ -45,7 +45,7 @@ class PathwiseELBO(BatchedELBO):
     def estimate(self, gaussian: Gaussian, target: Target, *, learn: bool = True) -> Estimate:
         _require_gradients(target)
         name, z, weights = self._draws(gaussian)
-        values, gradients, param_gradient = target.evaluate(gaussian.colour(z), weights)
+        values, gradients, param_gradient = target.evaluate(gaussian.unwhiten(z), weights)
         valid = values.isfinite()
         # The guide's own slope is -z. Subtracting it leaves no noise where the guide is exact.
         excess = (gaussian.pull(gradients) + z) * (weights * valid)[:, None]
@@ -86,7 +86,7 @@ class PathwiseELBO(BatchedELBO):
 def _require_gradients(target: Target) -> None:
     if target.layout.calls and target.solver is run_simulator:
         raise no_gradients(target.simulators[0].name)
-    if not target.plan.accepts_gradients and target.difference_steps is None:
+    if not target.has_gradients:
         raise ModelError(
             "The model leaves PyTorch, as with .numpy(), so it has no gradients. Use fit(model) or "
             "ScoreELBO, and wrap the solver in a Simulator."

@@ -90,7 +90,7 @@ class ScoreELBO(BatchedELBO):
         quadratic = self._quadratic(gaussian)
         values, param_gradient, sums = self._measure(gaussian, target, quadratic, z, groups, learn)
         if learn:
-            self.last_batch = gaussian.colour(z), values
+            self.last_batch = gaussian.unwhiten(z), values
             if self.control_variate:
                 self.evaluations.add(gaussian, *self.last_batch)
         estimate = self._assemble(gaussian, quadratic, sums, param_gradient)
@@ -113,7 +113,7 @@ class ScoreELBO(BatchedELBO):
         learn: bool,
     ) -> tuple[Tensor, Tensor, Sums]:
         """The log joint at the draws, its gradient by the model's params, and the sums."""
-        values, param_gradient = target.values_and_param_gradient(q.colour(z))
+        values, param_gradient = target.values_and_param_gradient(q.unwhiten(z))
         return values, param_gradient, self._sums(q, self._batch(q, quadratic, z, groups, values))
 
     def _batch(

@@ -88,7 +88,7 @@ def _readings(target: Target, x: Tensor, examples: list[Tensor]) -> Tensor:
     rows = torch.cat([rows, x.new_zeros(len(x), 1)], -1) if examples else x
     with torch.no_grad():
         values = target.traced(rows)[:, None]
-    return torch.cat([target.rehearsed_inputs(rows), values], -1) if examples else values
+    return torch.cat([target.simulator_inputs(rows), values], -1) if examples else values
 
 
 @torch.no_grad()

@@ -167,8 +167,7 @@ def _on_given_rows(first: Target) -> Target | None:
                 "entries with no density. To fit those rows alone, make the plate as long as they "
                 "are, and index the data with them."
             )
-    target.plan = replace(target.plan, subsampled=())  # They are all the data that there are.
-    return target
+    return target.with_no_other_rows()
 
 
 def _choose(

@@ -23,7 +23,7 @@ from ..roms.surrogate import Runs, Surrogate
 from ..simulators.ledger import OutOfRuns, current_ledger
 from ..target.gradient_check import has_true_gradients
 from ..target.seeding import new_seed, seeded
-from ..target.target import Solver, Target
+from ..target.target import ByDifferences, Solver, Target
 from .descent import Report
 from .local_search import LocalSearch
 from .start import find_start, prior_gaussian
@@ -75,7 +75,7 @@ class Rounds:
 
     def is_smooth(self, local: LocalSearch) -> bool:
         """Whether the model around the simulators has no jump, to which substeps are blind."""
-        return has_true_gradients(self._cheap(self.target.rehearse, local.q), local.q)
+        return has_true_gradients(self._cheap(self.target.example_solver, local.q), local.q)
 
     def run(self, x: Tensor) -> tuple[Tensor, Runs, Tensor]:
         """Run as many rows as the budget allows. Returns their log joints, runs and outputs."""
@@ -98,7 +98,7 @@ class Rounds:
     def advance(self, searches: list[LocalSearch], z: Tensor | None = None) -> None:
         """One round for each search, all run as one batch."""
         z = standard_normal(self.batch, self.origin.loc) if z is None else z
-        x = torch.cat([local.q.colour(z) for local in searches])
+        x = torch.cat([local.q.unwhiten(z) for local in searches])
         values, runs, rows = self.run(x)
         for local, start in zip(searches, range(0, len(values), len(z))):
             own = slice(start, min(start + len(z), len(values)))
@@ -136,9 +136,8 @@ class Rounds:
 
     def _cheap(self, solver: Solver, q: Gaussian) -> Target:
         cheap = self.target.with_solver(solver)
-        if not self.has_autograd:
-            cheap.difference_steps = DIFFERENCE_STEP * diagonal(q.factor)
-        return cheap
+        steps = DIFFERENCE_STEP * diagonal(q.factor)
+        return cheap if self.has_autograd else ByDifferences(cheap, steps)
 
     def _substeps(self, cheap: Target, q: Gaussian, count: int) -> tuple[Gaussian, float]:
         settled = SETTLED * OPTIMISER_SHARE * self.tolerance
@@ -158,8 +157,8 @@ class Rounds:
 
 def _free_coordinates(target: Target, q: Gaussian) -> Tensor:
     """Which latent coordinates never enter a simulator, and so cost no runs."""
-    x = q.colour(standard_normal(1, q.loc))
-    inputs = target.rehearsed_inputs(torch.cat([x, x + (0.1 * (x[0].abs() + q.sd)).diag()]))
+    x = q.unwhiten(standard_normal(1, q.loc))
+    inputs = target.simulator_inputs(torch.cat([x, x + (0.1 * (x[0].abs() + q.sd)).diag()]))
     return (inputs[1:] == inputs[0]).all(-1)
 
 

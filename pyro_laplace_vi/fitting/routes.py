@@ -14,7 +14,7 @@ from ..errors import ModelError
 from ..gaussian.draws import antithetic, standard_normal
 from ..gaussian.families import FullGaussian, Gaussian
 from ..guides.base import BaseGuide
-from ..guides.nested import AutoNestedLaplace
+from ..guides.nested import FLOW, AutoNestedLaplace
 from ..optim.optimizers import NaturalGradient, NaturalNewton, NaturalQuasiNewton
 from ..roms.surrogate import Surrogate
 from ..simulators.ledger import current_ledger
@@ -43,7 +43,7 @@ TEST_WORK = 2**20
 # A mean-field guide of up to this dimension gets enough draws to see its whole Hessian.
 MAX_SEEN_DIM = 500
 MAX_BIAS_WORK = 2**22
-MAX_BEND_WORK = 2**28
+MAX_FLOW_WORK = 2**28
 DRAWS_PER_WEIGHT = 4
 REFINEMENT_SLACK = 2.0
 
@@ -188,24 +188,24 @@ class Route:
         yield from self._descend(loss, origin, REFINEMENT_SLACK)
 
     def _can_improve(self, guide: AutoNestedLaplace) -> bool:
-        """Turn on exact integration of the blocks, and the bend, if either would matter."""
+        """Turn on exact integration of the blocks, and the flow, if either would matter."""
         q, bound = guide.gaussian(), guide.marginal(self.target)
         z = standard_normal(max(bound.plan.affordable(bound.plan.overhead, 256), 16), q.loc)
-        log_ratios = bound.log_joint(q.colour(z)) - q.log_density(z)
+        log_ratios = bound.log_joint(q.unwhiten(z)) - q.log_density(z)
         if guide.attribution() is not None:
-            x = q.colour(antithetic(max(bound.plan.affordable(MAX_BIAS_WORK, 8), 2), q.loc))
+            x = q.unwhiten(antithetic(max(bound.plan.affordable(MAX_BIAS_WORK, 8), 2), q.loc))
             slopes = bound.evaluate(x).gradients
             guide.integrates_exactly = True
             gap = (guide.marginal(self.target).evaluate(x).gradients - slopes).mean(0)
-            bias = (q.colour(q.pull(gap)) - q.loc) / q.sd
+            bias = (q.unwhiten(q.pull(gap)) - q.loc) / q.sd
             guide.integrates_exactly = bool(
                 bias.abs().max() > (1 - OPTIMISER_SHARE) * self.tolerance
             )
-        work = DRAWS_PER_WEIGHT * guide.leaves()["bend"].numel() * bound.plan.work
+        work = DRAWS_PER_WEIGHT * guide.leaves()[FLOW].numel() * bound.plan.work
         # The log ratios' sd bounds what the check could find in a mean or an sd.
-        worthwhile = log_ratios.std() > MAX_SHIFT * self.tolerance and work < MAX_BEND_WORK
-        bends = bool(worthwhile) and guide.start_bend()
-        return bends or guide.integrates_exactly
+        worthwhile = log_ratios.std() > MAX_SHIFT * self.tolerance and work < MAX_FLOW_WORK
+        has_flow = bool(worthwhile) and guide.start_flow()
+        return has_flow or guide.integrates_exactly
 
     def _with_simulators(self, origin: Gaussian) -> Iterator[Report]:
         if self.loss is None and self.optim is None:

@@ -115,7 +115,7 @@ class Search:
         rounds, target, centre = self.rounds, self.rounds.target, self.rounds.origin.loc
         narrower = (type(wide)(centre, by * wide.factor) for by in (0.1, 1e-2, 1e-4, 1e-6))
         for q in (wide, *narrower):
-            x = q.colour(standard_normal(count, q.loc))
+            x = q.unwhiten(standard_normal(count, q.loc))
             values, runs, rows = rounds.run(x)
             if (valid := values.isfinite()).sum() >= len(values) / 4:
                 self.prior_runs += len(values) * self.explore

@@ -121,7 +121,7 @@ def _distinct(ends: list[Laplace]) -> list[Laplace]:
 
 
 def _elbos(target: Target, candidates: list[Gaussian], z: Tensor) -> Tensor:
-    values = target.log_joint(torch.cat([q.colour(z) for q in candidates]))
+    values = target.log_joint(torch.cat([q.unwhiten(z) for q in candidates]))
     log_densities = torch.stack([q.log_density(z) for q in candidates])
     return (
         (values.view_as(log_densities) - log_densities)

@@ -85,7 +85,7 @@ class Survey:
                 return
             yield rounds.report(self.best)
             # A mode that the first search has missed is likely to lie in the prior's tails.
-            x = self.prior.scaled(1.25).colour(standard_normal(rounds.batch, self.prior.loc))
+            x = self.prior.scaled(1.25).unwhiten(standard_normal(rounds.batch, self.prior.loc))
             x = torch.cat([*(peak.q.loc[None] for peak in peaks), x])[: rounds.batch]
             self.prior_runs += rounds.batch - len(peaks)
             for peak, value in zip(peaks, rounds.run(x)[0].tolist()):
@@ -100,7 +100,9 @@ class Survey:
         per_start = prior.dim if self.rounds.has_autograd else prior.dim**2
         count = self.rom.target.plan.affordable(SEARCH_WORK // per_start, MOST_STARTS)
         with seeded(self.seed):
-            starts = prior.scaled(1.5).colour(standard_normal(max(count, FEWEST_STARTS), prior.loc))
+            starts = prior.scaled(1.5).unwhiten(
+                standard_normal(max(count, FEWEST_STARTS), prior.loc)
+            )
         known = [mode.q for mode in self.modes]
         # A known mode lies a little elsewhere on this ROM.
         known += [peak.q for peak in self._climb(torch.stack([q.loc for q in known]))]

@@ -65,7 +65,7 @@ class Gaussian(ABC):
         """The log determinant of L."""
         return diagonal(self.factor).log().sum()
 
-    def colour(self, z: Tensor) -> Tensor:
+    def unwhiten(self, z: Tensor) -> Tensor:
         """Standard normal rows to draws."""
         return self.loc + product(z, self.factor.t())
 
@@ -74,7 +74,7 @@ class Gaussian(ABC):
         return product(gradient, self.factor)
 
     def log_density(self, z: Tensor) -> Tensor:
-        """The log density at `colour(z)`."""
+        """The log density at `unwhiten(z)`."""
         return -(z.square().sum(-1) + self.dim * LOG_2PI) / 2 - self.log_det
 
     @property
@@ -147,7 +147,7 @@ class Gaussian(ABC):
 
     @abstractmethod
     def whiten(self, x: Tensor) -> Tensor:
-        """The inverse of `colour`."""
+        """The inverse of `unwhiten`."""
 
     @abstractmethod
     def restrict(self, square: Tensor) -> Tensor:
@@ -217,7 +217,7 @@ class FullGaussian(Gaussian):
         mean, square = self.unpack(step)
         values, vectors = torch.linalg.eigh(square)
         stretch = lower_factor(vectors * (values / SQRT2).exp())
-        return type(self)(self.colour(mean), self.factor @ stretch)
+        return type(self)(self.unwhiten(mean), self.factor @ stretch)
 
     def _to_vector(self, square: Tensor) -> Tensor:
         return svec(square)
@@ -269,7 +269,7 @@ class DiagonalGaussian(Gaussian):
 
     def retract(self, step: Tensor) -> Self:
         mean, square = self.unpack(step)
-        return type(self)(self.colour(mean), self.factor * (square / SQRT2).exp())
+        return type(self)(self.unwhiten(mean), self.factor * (square / SQRT2).exp())
 
     def _to_vector(self, square: Tensor) -> Tensor:
         return square

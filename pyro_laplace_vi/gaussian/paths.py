@@ -32,6 +32,6 @@ def toward(start: Gaussian, goal: Gaussian, radius: float) -> tuple[Gaussian, fl
     best = max(int(within.cumprod(0).sum()) - 1, 0)
     mean, root = means[best], variances[best].sqrt()
     if basis is None:
-        return type(start)(start.colour(mean), start.factor * root), float(shares[best])
-    moved = start.from_root(start.colour(basis @ mean), start.factor @ basis * root)
+        return type(start)(start.unwhiten(mean), start.factor * root), float(shares[best])
+    moved = start.from_root(start.unwhiten(basis @ mean), start.factor @ basis * root)
     return moved, float(shares[best])

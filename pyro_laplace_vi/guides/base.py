@@ -89,7 +89,7 @@ class BaseGuide(AutoContinuous):
         """Correct the coordinates that the core's Gaussian does not cover."""
         return x
 
-    def marginal(self, target: Target, *, is_noisy: bool = False) -> Any:
+    def marginal(self, target: Target, *, is_noisy: bool = False) -> Target:
         """The density that the core's Gaussian approximates, or a cheap, noisy estimate of it."""
         return target
 
@@ -102,11 +102,11 @@ class BaseGuide(AutoContinuous):
     def finish(self) -> None:
         """The same, to full accuracy, at the end of a fit."""
 
-    def live(self, target: Any) -> Gaussian:
+    def live(self, target: Target | None) -> Gaussian:
         """The Gaussian with its graph. With a target, this is a training step on it."""
         raise NotImplementedError
 
-    def current(self, target: Any, *, is_noisy: bool) -> Gaussian:
+    def current(self, target: Target, *, is_noisy: bool) -> Gaussian:
         """The Gaussian at which to estimate the ELBO on this target, with new or fixed draws."""
         return self.gaussian()
 
@@ -114,7 +114,7 @@ class BaseGuide(AutoContinuous):
         """An estimate at `current`, in the coordinates in which this guide can step."""
         return estimate
 
-    def kept(self, estimate: Estimate, target: Any) -> None:
+    def kept(self, estimate: Estimate, target: Target) -> None:
         """A step is about to be taken from this estimate."""
 
     def take(self, estimate: Estimate, step: Tensor) -> None:
@@ -238,11 +238,11 @@ class BaseGuide(AutoContinuous):
 
     def draw(self, z: Tensor) -> Tensor:
         """Standard normal rows to flat unconstrained draws."""
-        return self.gaussian().colour(z)
+        return self.gaussian().unwhiten(z)
 
     def core_values(self, z: Tensor) -> dict[str, Tensor]:
         """Standard normal rows of the core's Gaussian to the values of its sites."""
-        x = self.gaussian().colour(z)
+        x = self.gaussian().unwhiten(z)
         return site_values(self._program, self.layout, x, list(self.layout.sites))
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:

@@ -16,6 +16,7 @@ from ..gaussian.svec import SQRT2
 from ..target.data import as_tensor
 from ..target.program import Model, Program
 from ..target.prototype import InitFn
+from ..target.target import Target
 from .base import BaseGuide
 
 MAX_DENSE_DIM = 3000
@@ -129,7 +130,7 @@ class GaussianGuide(BaseGuide):
         if square.dim() == 2:  # The triangular S with S + S^T = 2 A.
             square = square.tril() + square.tril(-1)
         moved = self.family(
-            fixed.colour(mean), fixed.factor + product(fixed.factor, square / SQRT2)
+            fixed.unwhiten(mean), fixed.factor + product(fixed.factor, square / SQRT2)
         )
         leaves, change = self.leaves(), step.sum() * 0
         for name, (value, _) in self._params_of(moved).items():
@@ -140,7 +141,7 @@ class GaussianGuide(BaseGuide):
         )
 
     @pyro_method
-    def live(self, target: Any) -> Gaussian:
+    def live(self, target: Target | None) -> Gaussian:
         self.announce_params()
         return self._differentiable()
 

@@ -123,7 +123,7 @@ class AutoLaplaceFamily(BaseGuide):
             )
             require_second_derivatives(target, near, type(self).__name__)
 
-    def start_at(self, start: Tensor, target: Any) -> None:
+    def start_at(self, start: Tensor, target: Target | None) -> None:
         """Create the params and the first basis. With no target, they are about to be loaded."""
         sizes, eye = torch.tensor(self.layout.sizes), torch.eye(len(start)).to(start)
         groups = torch.arange(len(sizes)).repeat_interleave(sizes)
@@ -189,10 +189,10 @@ class AutoLaplaceFamily(BaseGuide):
             )
         return FullGaussian(loc, precision.basis @ factor)
 
-    def _is_minibatch(self, target: Any) -> bool:
+    def _is_minibatch(self, target: Target) -> bool:
         return target.plan.is_random or self.data.is_new
 
-    def _on(self, target: Any, is_noisy: bool) -> tuple[Precision, FullGaussian]:
+    def _on(self, target: Target, is_noisy: bool) -> tuple[Precision, FullGaussian]:
         """The guide on one target, with its graph. A noisy step needs no exact information."""
         leaves = self.leaves()
         may_lag = is_noisy and self.is_whitened and not self._is_minibatch(target)
@@ -279,13 +279,13 @@ class AutoLaplaceFamily(BaseGuide):
         self.data.use(target, None)
         self._informed_at = None
 
-    def current(self, target: Any, *, is_noisy: bool) -> Gaussian:
+    def current(self, target: Target, *, is_noisy: bool) -> Gaussian:
         self.data.use(target, self.centre())
         with torch.enable_grad():
             self._live = _, live = self._on(target, is_noisy)
         return FullGaussian(live.loc.detach().clone(), live.factor.detach())
 
-    def kept(self, estimate: Estimate, target: Any) -> None:
+    def kept(self, estimate: Estimate, target: Target) -> None:
         self._commit(estimate.gaussian.precision, self._is_minibatch(target))  # type: ignore[attr-defined]
 
     @torch.enable_grad()
@@ -322,7 +322,7 @@ class AutoLaplaceFamily(BaseGuide):
     def take(self, estimate: Estimate, step: Tensor) -> None:
         chart: Any = estimate.gaussian
         mean, log_sds = chart.unpack(step)
-        self.leaves()["loc"].copy_(chart.full.colour(mean))
+        self.leaves()["loc"].copy_(chart.full.unwhiten(mean))
         wanted = self._log_diagonal(chart.precision) - SQRT2 * self._by_group(log_sds)
         self._set_psi(chart.precision, wanted)
 
@@ -344,7 +344,7 @@ class AutoLaplaceFamily(BaseGuide):
         return Estimate(chart, 0.0, 0.0, self._in_chart(chart, loc, psi), torch.ones_like(loc))
 
     @pyro_method
-    def live(self, target: Any) -> FullGaussian:
+    def live(self, target: Target | None) -> FullGaussian:
         self.announce_params()
         if target is None:
             return FullGaussian(self.leaves()["loc"], self.gaussian().factor)
@@ -375,8 +375,7 @@ class AutoLaplaceFamily(BaseGuide):
             if not isinstance(plate, pyro.plate):
                 plate = pyro.plate(frame.name, frame.full_size, subsample_size=frame.size)
             indices[frame.name] = plate.indices
-        target.indices = indices
-        return target
+        return target.with_minibatch(indices)
 
     def get_posterior(self, *args: Any, **kwargs: Any) -> dist.MultivariateNormal:
         q = self.live(None)

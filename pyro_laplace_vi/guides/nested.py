@@ -14,8 +14,8 @@ from pyro.nn.module import pyro_method
 from torch import Tensor
 
 from ..errors import ModelError, require_choice
-from ..gaussian.bend import Bend
 from ..gaussian.families import DiagonalGaussian, Gaussian
+from ..gaussian.flow import Flow
 from ..nesting.attribution import Attribution
 from ..nesting.conditional import Conditional, Locals, Recipe
 from ..nesting.given_mode import ModeFn, given_mode
@@ -48,7 +48,9 @@ PARAM_INTERVAL = 25
 # Draws come from exact solves, if the data are at hand, when the table's error is above this.
 MAX_TABLE_ERROR = 0.15
 INIT_PSI = 0.1
-MAX_BEND_DIM = 256
+MAX_FLOW_DIM = 256
+# The names under which saved files and param stores hold the globals' flow.
+FLOW, FLOW_FRAME = "bend", "bend_frame"
 
 
 class AutoNestedLaplace(BaseGuide):
@@ -100,7 +102,7 @@ class AutoNestedLaplace(BaseGuide):
         self._attribution: tuple[Conditional, Attribution | None] | None = None
         self._steps = 0
         self._trusts_table: bool | None = None
-        self._trains_bend = False
+        self._trains_flow = False
 
     @property
     def core(self) -> BaseGuide:
@@ -125,9 +127,9 @@ class AutoNestedLaplace(BaseGuide):
         self._noisy = start.new_tensor([n not in self.nuisance for n in names] or [1]).bool()
         self._add_param("psi", start.new_full(self._noisy.shape, INIT_PSI), constraints.positive)
         is_scale = self.layout.constrained(start)[self.blocks.globals]
-        self._is_scale = is_scale & (len(centre) <= MAX_BEND_DIM)
-        self._add_param("bend", centre.new_zeros(Bend.size(self._is_scale)))
-        self._add_memory("bend_frame", torch.stack([centre, torch.ones_like(centre)]))
+        self._is_scale = is_scale & (len(centre) <= MAX_FLOW_DIM)
+        self._add_param(FLOW, centre.new_zeros(Flow.size(self._is_scale)))
+        self._add_memory(FLOW_FRAME, torch.stack([centre, torch.ones_like(centre)]))
         self._build_outer(centre, program, whole)
 
     def _build_outer(self, centre: Tensor, program: Program, whole: Target | None) -> None:
@@ -178,12 +180,12 @@ class AutoNestedLaplace(BaseGuide):
     def _psi(self) -> Tensor:
         return self.leaves()["psi"].exp()
 
-    def _bend(self) -> Bend:
-        centre, unit = self.recall("bend_frame")
-        return Bend(centre, unit, self._is_scale, self.leaves()["bend"])
+    def _flow(self) -> Flow:
+        centre, unit = self.recall(FLOW_FRAME)
+        return Flow(centre, unit, self._is_scale, self.leaves()[FLOW])
 
-    def _fixed_bend(self) -> Bend:
-        return Bend(*(part.detach() for part in self._bend()))
+    def _fixed_flow(self) -> Flow:
+        return Flow(*(part.detach() for part in self._flow()))
 
     @property
     def integrates_exactly(self) -> bool:
@@ -227,19 +229,19 @@ class AutoNestedLaplace(BaseGuide):
         )
         return torch.cat(list(parts))
 
-    def start_bend(self) -> bool:
-        """Train the globals' bend from now on, about where they are. False if that cannot be."""
-        if self.uses_schur or not self.local_sites or len(self.blocks.globals) > MAX_BEND_DIM:
+    def start_flow(self) -> bool:
+        """Train the globals' flow from now on, about where they are. False if that cannot be."""
+        if self.uses_schur or not self.local_sites or len(self.blocks.globals) > MAX_FLOW_DIM:
             return False
-        if not self.leaves()["bend"].any():
-            self.remember(bend_frame=torch.stack([self.gaussian().loc, self.gaussian().sd]))
-        self._trains_bend = True
+        if not self.leaves()[FLOW].any():
+            self.remember(**{FLOW_FRAME: torch.stack([self.gaussian().loc, self.gaussian().sd])})
+        self._trains_flow = True
         return True
 
     def _marginal_of(self, target: Target, table: Any) -> Target:
         if not self.local_sites:
             return target
-        trained = {"psi": not self.refine and not table, "bend": self._trains_bend}
+        trained = {"psi": not self.refine and not table, FLOW: self._trains_flow}
         extra = {
             self._pyro_get_fullname(n): leaf for n, leaf in self.leaves().items() if trained[n]
         }
@@ -247,7 +249,7 @@ class AutoNestedLaplace(BaseGuide):
         exact = (
             self.attribution() if self.integrates_exactly and not target.plan.subsampled else None
         )
-        return Marginal(target, self.outer.layout, conditional, table, self._bend, extra, exact)
+        return Marginal(target, self.outer.layout, conditional, table, self._flow, extra, exact)
 
     @pyro_method
     def marginal(self, target: Target, *, is_noisy: bool = False) -> Target:
@@ -287,7 +289,7 @@ class AutoNestedLaplace(BaseGuide):
         self._tabulate(final=False)
 
     def finish(self) -> None:
-        self._cover, self._trains_bend = None, False
+        self._cover, self._trains_flow = None, False
         self._tabulate(final=True)
 
     def _tabulate(self, *, final: bool) -> None:
@@ -300,7 +302,7 @@ class AutoNestedLaplace(BaseGuide):
         if self._cover is not None and self._cover.serves(q, final=final):
             return
         with seeded(0):
-            table, error = tabulate(conditional, q, self._fixed_bend(), checked=final)
+            table, error = tabulate(conditional, q, self._fixed_flow(), checked=final)
         if table is None:
             self._marginal_of(self._whole(), None).explain(q.loc, "near the guide's mean")
         self._table, self._cover = table, Cover(q, final, error)
@@ -336,12 +338,12 @@ class AutoNestedLaplace(BaseGuide):
                 self.locals_at,
                 self._conditional_on(self._whole()),
                 self.gaussian(),
-                self._fixed_bend(),
+                self._fixed_flow(),
             )
         return self._trusts_table
 
     def _nesting(self, outer: Gaussian, locals_at: Callable[[Tensor], Locals]) -> Nesting:
-        return Nesting(self.blocks, outer, self._fixed_bend(), locals_at, self._noisy)
+        return Nesting(self.blocks, outer, self._fixed_flow(), locals_at, self._noisy)
 
     @torch.no_grad()
     def draw(self, z: Tensor) -> Tensor:
@@ -357,7 +359,7 @@ class AutoNestedLaplace(BaseGuide):
         return Locals(*map(torch.cat, zip(*parts)))
 
     def core_values(self, z: Tensor) -> dict[str, Tensor]:
-        layout, (x, _) = self.outer.layout, self._fixed_bend()(self.gaussian().colour(z))
+        layout, (x, _) = self.outer.layout, self._fixed_flow()(self.gaussian().unwhiten(z))
         if layout.moving:  # The model must run, so it needs some locals.
             locals_ = self.blocks.split(self.centre())[1].expand(len(x), -1, -1)
             layout, x = self.layout, self.blocks.join(x, locals_)
@@ -382,12 +384,12 @@ class AutoNestedLaplace(BaseGuide):
         return self.draw(torch.zeros_like(self.centre())[None])[0]
 
     def gaussian(self) -> Gaussian:
-        """The Gaussian on the globals, before any bend."""
+        """The Gaussian on the globals, before any flow."""
         return self.outer.gaussian()
 
     def move_to(self, gaussian: Gaussian) -> None:
         self.outer.move_to(gaussian)
-        self.leaves()["bend"].detach().zero_()
+        self.leaves()[FLOW].detach().zero_()
         self.integrates_exactly = False
 
     def all_leaves(self) -> dict[str, Tensor]:

@@ -65,7 +65,7 @@ class TrainingData:
         self.target: Target | None = None
         self.is_new = False
         """Whether the latest call's arguments differ from those of the call before it."""
-        self._whole: tuple[Target, Target | None] | None = None
+        self._whole: tuple[Program, Target | None] | None = None
         self._signature: list[Any] = []
         self._trial: tuple[Tensor, Target, bool] | None = None
         self._rows_vary = False
@@ -92,7 +92,7 @@ class TrainingData:
             and signature == self._signature
         )
         target.plan.batcher.copies.clear()
-        self._whole = (target, self._whole[1]) if same and self._whole else None
+        self._whole = (target.program, self._whole[1]) if same and self._whole else None
         self._change(target, mean, last is not None and signature != self._signature)
         return target
 
@@ -132,12 +132,12 @@ class TrainingData:
             return target
         frames = (frame for site in target.layout.sites.values() for frame in site.frames)
         even_given = self._rows_vary or any(frame.size != frame.full_size for frame in frames)
-        if self._whole is None or self._whole[0] is not target:
+        if self._whole is None or self._whole[0] is not target.program:
             try:
                 whole = Target(target.program.on_all_rows(even_given=even_given), target.layout, x)
             except (RuntimeError, ValueError, IndexError):
                 whole = None
-            self._whole = target, whole
+            self._whole = target.program, whole
         if self._whole[1] is not None:
             self._whole[1].plan.batcher.copies.clear()
         return self._whole[1]

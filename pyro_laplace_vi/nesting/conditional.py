@@ -29,7 +29,7 @@ MODE_TOLERANCE = 1e-12
 # A longer step in a log or a logit may land where rounding leaves no slope to come back by.
 FIRST_REACH = 4.0
 # Below this, three nodes integrate a scalar block as well as five.
-MILD_CURVING = 0.6
+MILD_NONLINEARITY = 0.6
 
 
 class Locals(NamedTuple):
@@ -62,7 +62,7 @@ class Conditional:
         has_no_units = blocks.split(target.layout.constrained(x))[1].all(-1, keepdim=True)
         self.reach = torch.where(has_no_units, FIRST_REACH, torch.inf).to(x)
         """How far each block's first step may go."""
-        self.curving = torch.inf
+        self.nonlinearity = torch.inf
         """How far the slope of any block is from a Gaussian's, two sds from its mode."""
         self.unsettled: int | None = None
         """A coordinate that the latest solve could not settle."""
@@ -71,17 +71,17 @@ class Conditional:
     @property
     def is_quadratic(self) -> bool:
         """Whether the locals are exactly Gaussian. Then one Newton step is enough."""
-        return self.curving < 1e-6
+        return self.nonlinearity < 1e-6
 
     def examine(self, globals_: Tensor) -> None:
         """Find out how near to Gaussian the locals are."""
-        self.curving = torch.inf
+        self.nonlinearity = torch.inf
         loc, factor = self._newton(globals_[None], MAX_ITERATIONS, ROUGH_TOLERANCE)
         with seeded(0):
             z = 2 * torch.randn(2, *self.start.shape).to(loc)
         gradient = self._gradient(globals_.expand(2, -1), loc + times(factor, z))
         squares = (z.square().sum(-1, keepdim=True) / 4).clamp(min=1)
-        self.curving = float(((times(factor.mT, gradient) + z) / squares).abs().max())
+        self.nonlinearity = float(((times(factor.mT, gradient) + z) / squares).abs().max())
         if (loc + factor.sum(-1)).isfinite().all():
             self.start, self.reach = loc[0], 4 * factor[0].norm(dim=(-2, -1))[:, None]
 
@@ -107,7 +107,9 @@ class Conditional:
 
     @property
     def rule(self) -> tuple[Tensor, Tensor]:
-        nodes, weights = _rule(self.start.shape[-1], self.is_quadratic, self.curving < MILD_CURVING)
+        nodes, weights = _rule(
+            self.start.shape[-1], self.is_quadratic, self.nonlinearity < MILD_NONLINEARITY
+        )
         return nodes.to(self.start) * self.recipe.noisy, weights.to(self.start)
 
     def at(self, globals_: Tensor, *, rough: bool = False) -> Locals:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NoReturn
+from typing import NoReturn, Self
 
 import torch
 from torch import Tensor
 
 from ..gaussian.arrowhead import log_det
-from ..gaussian.bend import Bend
 from ..gaussian.families import LOG_2PI
+from ..gaussian.flow import Flow
 from ..target.layout import Layout
 from ..target.plan import MAX_NUMBERS, REUSED_NUMBERS
 from ..target.target import Target
@@ -22,7 +22,7 @@ class Marginal(Target):
 
     :param joint: The model, perhaps on minibatches.
     :param table: Gives the locals, in place of solving for them on all rows.
-    :param bend: Gives the bend between the Gaussian's draws and the globals.
+    :param flow: Gives the flow between the Gaussian's draws and the globals.
     :param extra_params: Params of the guide to train along with the model's.
     :param attribution: Makes this the marginal density itself, and not a lower bound on it.
     """
@@ -33,13 +33,13 @@ class Marginal(Target):
         layout: Layout,
         conditional: Conditional,
         table: Callable[[Tensor], Locals] | None,
-        bend: Callable[[], Bend],
+        flow: Callable[[], Flow],
         extra_params: dict[str, Tensor],
         attribution: Attribution | None,
     ) -> None:
         super().__init__(joint.program, layout, conditional.start, like=joint)
         self.joint, self.conditional, self.table = joint, conditional, table
-        self.bend, self.extra_params = bend, extra_params
+        self.flow, self.extra_params = flow, extra_params
         self.attribution = attribution
         nodes = len(conditional.rule[0])
         passes = nodes * (2 if conditional.is_quadratic else 8)
@@ -55,12 +55,14 @@ class Marginal(Target):
 
     @property
     def params(self) -> dict[str, Tensor]:
-        return self.joint.params | self.extra_params
+        return {**self.joint.params, **self.extra_params}
+
+    def with_seed(self, seed: int) -> Self:
+        return self._with(seed=seed, joint=self.joint.with_seed(seed))
 
     def traced(self, x: Tensor) -> Tensor:
         conditional, rough = self.conditional, not torch.is_grad_enabled()
-        self.joint.seed = self.seed
-        x, log_jacobian = self.bend()(x)
+        x, log_jacobian = self.flow()(x)
         found = self.table(x) if self.table else conditional.at(x, rough=rough)
         if self.attribution is not None:
             values = self.attribution.log_marginal(x, found)

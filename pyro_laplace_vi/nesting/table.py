@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ..gaussian.arrowhead import log_det, times
-from ..gaussian.bend import Bend
 from ..gaussian.draws import antithetic
 from ..gaussian.families import FullGaussian, Gaussian
+from ..gaussian.flow import Flow
 from ..gaussian.paths import divergence
 from ..roms.gp import regress
 from ..target.batching import NUMERICAL_ERRORS
@@ -94,11 +94,11 @@ def _unpacked(values: Tensor, shape: torch.Size) -> Locals:
 
 @torch.no_grad()
 def solve_rows(
-    conditional: Conditional, q: Gaussian, bend: Bend, count: int, *, rough: bool = False
+    conditional: Conditional, q: Gaussian, flow: Flow, count: int, *, rough: bool = False
 ) -> Tensor:
     """Exact solves at draws of the globals, less any at which the model has no density."""
     rows = [no_rows(q.dim, conditional.start.shape, q.loc)]
-    draws, _ = bend(q.colour(antithetic(count, q.loc)))
+    draws, _ = flow(q.unwhiten(antithetic(count, q.loc)))
     for globals_ in draws.split(conditional.target.plan.chunk):
         with suppress(*NUMERICAL_ERRORS):
             rows.append(torch.cat([globals_, _packed(conditional.at(globals_, rough=rough))], 1))
@@ -108,17 +108,17 @@ def solve_rows(
 
 @torch.no_grad()
 def tabulate(
-    conditional: Conditional, q: Gaussian, bend: Bend, *, checked: bool
+    conditional: Conditional, q: Gaussian, flow: Flow, *, checked: bool
 ) -> tuple[Table | None, float]:
     """A table for `q`, and its error. If `checked`, it is doubled until that is small."""
     shape, plan = conditional.start.shape, conditional.target.plan
     count = max(2 * q.dim + 8, plan.affordable(plan.overhead, 64))
-    rows = solve_rows(conditional, q.scaled(SPREAD), bend, count, rough=not checked)
+    rows = solve_rows(conditional, q.scaled(SPREAD), flow, count, rough=not checked)
     if len(rows) < q.dim + 2:
         return None, torch.inf
     table, error = Table(rows, shape), torch.inf
     while checked and error > TOLERANCE:
-        more = solve_rows(conditional, q.scaled(SPREAD), bend, len(table.rows))
+        more = solve_rows(conditional, q.scaled(SPREAD), flow, len(table.rows))
         error = table.error(more) if len(more) else torch.inf
         table = Table(torch.cat([table.rows, more]), shape)
         if not len(more) or 2 * len(table.rows) > min(MAX_ROWS, MAX_NUMBERS // rows.shape[1]):
@@ -128,10 +128,10 @@ def tabulate(
 
 @torch.no_grad()
 def can_train_on(
-    table: Callable[[Tensor], Locals], conditional: Conditional, q: Gaussian, bend: Bend
+    table: Callable[[Tensor], Locals], conditional: Conditional, q: Gaussian, flow: Flow
 ) -> bool:
     """Whether a table loses so little ELBO that the globals end where exact solves take them."""
-    globals_, values = solve_rows(conditional, q, bend, AUDIT_ROWS, rough=True).tensor_split(
+    globals_, values = solve_rows(conditional, q, flow, AUDIT_ROWS, rough=True).tensor_split(
         [q.dim], 1
     )
     if not len(globals_):

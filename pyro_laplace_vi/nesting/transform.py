@@ -7,14 +7,14 @@ from pyro.distributions import constraints, transforms
 from torch import Tensor
 
 from ..gaussian.arrowhead import log_det, times
-from ..gaussian.bend import Bend
 from ..gaussian.families import LOG_2PI, Gaussian
+from ..gaussian.flow import Flow
 from .conditional import Locals
 from .structure import Blocks
 
 
 class Nesting(transforms.Transform):
-    """Colours and bends the globals, then colours each block by its Gaussian at those globals."""
+    """Maps the globals by their Gaussian and their flow, then each block by its own Gaussian."""
 
     domain = codomain = constraints.real_vector
     bijective = True
@@ -23,22 +23,22 @@ class Nesting(transforms.Transform):
         self,
         blocks: Blocks,
         outer: Gaussian,
-        bend: Bend,
+        flow: Flow,
         locals_at: Callable[[Tensor], Locals],
         noisy: Tensor,
     ) -> None:
         super().__init__(cache_size=1)
-        self.blocks, self.outer, self.bend = blocks, outer, bend
+        self.blocks, self.outer, self.flow = blocks, outer, flow
         self.locals_at, self.noisy = locals_at, noisy
         self._drawn_from = self._log_jacobian = torch.empty(0)
 
     def _call(self, z: Tensor) -> Tensor:
         head, noise = self.blocks.split(z.reshape(-1, z.shape[-1]).double())
-        globals_, log_bend = self.bend(self.outer.colour(head))
+        globals_, log_flow = self.flow(self.outer.unwhiten(head))
         found = self.locals_at(globals_)
         # The noise that nuisance sites do not use must not count in the density either.
         unused = ((noise.square() + LOG_2PI) * ~self.noisy).sum((-2, -1)) / 2
-        log_jacobian = self.outer.log_det + log_bend + log_det(found.factor) - unused
+        log_jacobian = self.outer.log_det + log_flow + log_det(found.factor) - unused
         self._drawn_from, self._log_jacobian = z, log_jacobian.view(z.shape[:-1])
         locals_ = found.loc + times(found.factor, noise * self.noisy)
         return self.blocks.join(globals_, locals_).view(z.shape)
@@ -48,7 +48,7 @@ class Nesting(transforms.Transform):
         found = self.locals_at(globals_)
         offsets = (locals_ - found.loc)[..., None]
         noise = torch.linalg.solve_triangular(found.factor, offsets, upper=False)[..., 0]
-        head = self.outer.whiten(self.bend.inverse(globals_))
+        head = self.outer.whiten(self.flow.inverse(globals_))
         return self.blocks.join(head, noise).view(x.shape)
 
     def log_abs_det_jacobian(self, z: Tensor, x: Tensor) -> Tensor:

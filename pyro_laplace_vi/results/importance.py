@@ -18,7 +18,7 @@ MIN_EFFECTIVE_SHARE = 0.05
 
 
 class Weighted(NamedTuple):
-    """Draws `q.colour(z)`, with the log ratios of the posterior and of `q` to what drew them."""
+    """Draws `q.unwhiten(z)`, with the log ratios of the posterior and of `q` to what drew them."""
 
     z: Tensor
     log_ratios: Tensor
@@ -27,7 +27,7 @@ class Weighted(NamedTuple):
 
 def weigh(target: Target, q: Gaussian, count: int) -> Weighted:
     z = standard_normal(count, q.loc)
-    return Weighted(z, target.log_joint(q.colour(z)) - q.log_density(z), z.new_zeros(count))
+    return Weighted(z, target.log_joint(q.unwhiten(z)) - q.log_density(z), z.new_zeros(count))
 
 
 def weigh_widely(target: Target, q: Gaussian, count: int) -> Weighted:
@@ -36,7 +36,9 @@ def weigh_widely(target: Target, q: Gaussian, count: int) -> Weighted:
     rate, normal = (0.5 / q.dim) ** 0.25, standard_normal(count, q.loc)
     z = (rate * normal).sinh() / rate
     log_density = q.log_density(normal) - (rate * normal).cosh().log().sum(-1)
-    return Weighted(z, target.log_joint(q.colour(z)) - log_density, q.log_density(z) - log_density)
+    return Weighted(
+        z, target.log_joint(q.unwhiten(z)) - log_density, q.log_density(z) - log_density
+    )
 
 
 def pareto_smoothed(log_ratios: Tensor) -> tuple[Tensor, float]:

@@ -58,7 +58,7 @@ def heaviest_other_mode(
         gaps = (q.whiten(other.loc).norm(), other.whiten(q.loc).norm())
         is_new = all(known.whiten(other.loc).norm() > SAME_MODE for known, _ in found)
         if min(gaps) > SAME_MODE and is_new:
-            ratios = target.log_joint(other.colour(z)) - other.log_density(z)
+            ratios = target.log_joint(other.unwhiten(z)) - other.log_density(z)
             found.append((other, float(ratios.mean())))
     if not found:
         return None

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from ..errors import require_positive
 from ..fitting.history import Step
+from ..fitting.identity import describe
 from ..fitting.status import Status
 from ..gaussian.families import Gaussian
 from ..guides.base import BaseGuide
 from ..simulators.ledger import Ledger
+from ..storage import archive
 from ..target.seeding import PROCESS_LOCK, seeded
 from ..target.threads import threads_for
 from .check import MOST_DRAWS, QUICK_SEARCH_WORK, THOROUGH_SEARCH_WORK, Check
@@ -183,10 +185,26 @@ class Result:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the result to one file, which `load` reads. It holds no code and no data."""
-        from .files import save
-
+        guide, check = self.guide, self._check
         with self._in_use(False):
-            save(self, path)
+            content = {
+                "model": check.description or describe(check.target, guide),
+                "outputs": [call.outputs for call in guide.layout.calls],
+                "guide": [type(guide).__name__, guide.options()],
+                "values": guide.all_leaves(),
+                "steps": [vars(step) for step in self.history],
+                "outcome": [self.status, self.message, self.reason],
+                "counts": [self.num_runs, self.num_crashes, self.num_failures],
+                "seed": self._seed,
+                "diagnosis": self.diagnosis and vars(self.diagnosis),
+                "tolerance": check.tolerance,
+                "runs": check.surrogate and [rom.batches for rom in check.surrogate.roms],
+                "last_batch": check.last_batch,
+                "rival": check.rival,
+                "is_misfit": check.is_misfit,
+                "versions": check.versions,
+            }
+            archive.write(archive.full_path(path), content)
 
     def check_quickly(self) -> Gaussian | None:
         """Diagnose the fit at little cost. Returns a far heavier mode, if it finds one."""

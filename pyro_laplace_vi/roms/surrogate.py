@@ -78,7 +78,7 @@ class Surrogate:
             rom.train(inputs, most, spacing)
             if rom.is_trained:
                 return rom(inputs)
-            return self.exact.rehearse(index, rom.simulator, rom.signature, inputs)
+            return self.exact.example_solver(index, rom.simulator, rom.signature, inputs)
 
         with seeded(0), torch.no_grad():
-            self.exact.with_solver(solver).solved(q.colour(antithetic(4 * q.dim + 32, q.loc)))
+            self.exact.with_solver(solver).solved(q.unwhiten(antithetic(4 * q.dim + 32, q.loc)))

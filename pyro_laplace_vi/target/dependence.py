@@ -59,7 +59,7 @@ def mark_simulated(program: Program, layout: Layout, x: Tensor) -> Layout:
                 )
         return {name: run.sites[name]["value"] for name in [*layout.sites, *layout.derived]}
 
-    row = layout.rehearsal(x)
+    row = layout.with_example_outputs(x)
     other = torch.cat([x, _nearby(row[len(x) :])])
     with torch.enable_grad(), poutine.block():
         pairs = map_in_loop(values, torch.stack([row, other]))

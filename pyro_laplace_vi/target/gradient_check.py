@@ -20,22 +20,22 @@ def has_true_gradients(target: Target, q: Gaussian) -> bool:
     """Compare gradients with differences of the log joint along lines through the bulk of `q`.
 
     A detached term shows on any stretch of a line, and a jump on the stretch that spans it. Mere
-    bending shows too, so the worst stretch is magnified a few times, which removes only that.
+    curvature shows too, so the worst stretch is magnified a few times, which removes only that.
     """
     z = torch.randn(2, LINES, q.dim, dtype=q.loc.dtype, device=q.loc.device)
     # Each coordinate has an equal share in a line's slope, and so in the tolerance.
     direction, tolerance = z[0].sign() / q.dim**0.5, TOLERANCE / q.dim**0.5
-    start, length = q.colour(z[1] - 1.5 * direction), 3.0
-    along = q.colour(direction) - q.loc
+    start, length = q.unwhiten(z[1] - 1.5 * direction), 3.0
+    along = q.unwhiten(direction) - q.loc
     for _ in range(ZOOMS):
         length /= NODES - 1
         nodes = start[:, None] + length * torch.arange(NODES).to(start)[:, None] * along[:, None]
-        errors, bends = _mismatch(target, nodes, along, length)
+        errors, slope_changes = _mismatch(target, nodes, along, length)
         if not (errors > tolerance).any():
             return True
         start = nodes[torch.arange(LINES), errors.argmax(1)]
     # At a kink, the difference still lies between the slopes on either side.
-    return not (errors > tolerance + bends).any()
+    return not (errors > tolerance + slope_changes).any()
 
 
 def has_true_gradients_near(target: Target, x: Tensor) -> bool:

@@ -80,7 +80,7 @@ class _InChunks(torch.autograd.Function):
 def has_second_derivatives(target: Target, q: Gaussian) -> bool:
     """Whether a Hessian product exists, and matches a difference of gradients near `q`."""
     z = torch.randn(2, q.dim).to(q.loc)
-    x, direction = q.colour(0.1 * z[0]), q.colour(z[1]) - q.loc
+    x, direction = q.unwhiten(0.1 * z[0]), q.unwhiten(z[1]) - q.loc
     try:
         exact = q.pull(hessian_products(target, x, direction[None])).detach()
     except RuntimeError:

@@ -147,7 +147,7 @@ class Layout:
         parts = x[..., : self.dim].split(self.sizes, -1)
         return {site.name: site.unflatten(part) for site, part in zip(self.sites.values(), parts)}
 
-    def rehearsal(self, x: Tensor) -> Tensor:
+    def with_example_outputs(self, x: Tensor) -> Tensor:
         """Points followed by the example outputs of each simulator call."""
         return torch.cat([x, *(call.example.expand(*x.shape[:-1], -1) for call in self.calls)], -1)
 

@@ -2,10 +2,12 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from types import MappingProxyType
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -51,7 +53,12 @@ class Target:
 
     A model's simulators are answered first, for the whole batch. Their outputs then ride in further
     columns of each point, so the model is vmapped or looped like any other.
+
+    Nothing outside sets its attributes. Each `with_` method gives a variant.
     """
+
+    extra_params: Mapping[str, Tensor] = MappingProxyType({})
+    """Params of a guide that a derived target depends on."""
 
     def __init__(
         self, program: Program, layout: Layout, x: Tensor, like: "Target | None" = None
@@ -61,10 +68,6 @@ class Target:
         self.program = program.on_all_rows() if layout.calls and layout.minibatches else program
         self.layout, self.example = layout, x.detach()
         self.solver: Solver = run_simulator
-        self.difference_steps: Tensor | None = None
-        """If set, gradients come from differences with these steps, and not from autograd."""
-        self.extra_params: dict[str, Tensor] = {}
-        """Params of a guide that a derived target depends on."""
         self.seed = 0
         """Fixes the minibatch, so that all points and all calls see the same one."""
         self.indices: dict[str, Tensor] = {}
@@ -73,7 +76,7 @@ class Target:
         self.plan: Plan = (
             like.plan
             if like
-            else make_plan(self._at_point, layout.rehearsal(x), self.last_run, layout)
+            else make_plan(self._at_point, layout.with_example_outputs(x), self.last_run, layout)
         )
 
     @property
@@ -91,12 +94,30 @@ class Target:
         rows, others = self.last_run["given_rows"], other.last_run["given_rows"]
         return rows.keys() == others.keys() and all(rows[n].equal(others[n]) for n in rows)
 
-    def with_solver(self, solver: Solver) -> "Target":
+    @property
+    def has_gradients(self) -> bool:
+        return self.plan.accepts_gradients
+
+    def with_solver(self, solver: Solver) -> Self:
+        return self._with(solver=solver)
+
+    def with_seed(self, seed: int) -> Self:
+        """On another random minibatch."""
+        return self._with(seed=seed)
+
+    def with_minibatch(self, indices: dict[str, Tensor]) -> Self:
+        return self._with(indices=indices)
+
+    def with_no_other_rows(self) -> Self:
+        """The rows that its plates are given are all the data that there are."""
+        return self._with(plan=replace(self.plan, subsampled=()))
+
+    def _with(self, **changes: Any) -> Self:
         twin = copy.copy(self)
-        twin.solver = solver
+        vars(twin).update(changes)
         return twin
 
-    def rehearse(
+    def example_solver(
         self, index: int, simulator: Simulator, signature: Signature, inputs: Tensor
     ) -> tuple[Tensor, Tensor]:
         """A solver that spends no runs, and always gives the same outputs."""
@@ -104,16 +125,15 @@ class Target:
         return example.expand(len(inputs), -1), inputs.new_zeros(len(inputs))
 
     @torch.no_grad()
-    def rehearsed_inputs(self, x: Tensor) -> Tensor:
+    def simulator_inputs(self, x: Tensor) -> Tensor:
         """The inputs of all simulator calls at each row, joined, at no cost in runs."""
         calls = range(len(self.layout.calls))
         return torch.cat([self._map(partial(self._inputs_at, index), x) for index in calls], -1)
 
     def prior(self) -> "Target":
         """What is known before any simulator runs."""
-        twin = self.with_solver(self.rehearse)
-        twin.program, twin.last_run = self.program.before_simulators(), dict(self.last_run)
-        return twin
+        program = self.program.before_simulators()
+        return self._with(solver=self.example_solver, program=program, last_run=dict(self.last_run))
 
     def explain(self, x: Tensor, where: str) -> NoReturn:
         """Raise the reason why the density is not finite at a point."""
@@ -130,8 +150,6 @@ class Target:
 
     def evaluate(self, x: Tensor, weights: Tensor | None = None) -> Evaluation:
         """The log joint and its gradient at each row. Given weights, also by the model's params."""
-        if self.difference_steps is not None:
-            return self._by_differences(x, weights, self.difference_steps)
         x = self._paid_for(x)
 
         def on(rows: slice) -> Evaluation:
@@ -194,18 +212,6 @@ class Target:
     def _inputs_at(self, index: int, point: Tensor) -> Tensor:
         return Replay(self.layout, point).inputs_of_call(self.program, index)
 
-    def _by_differences(self, x: Tensor, weights: Tensor | None, steps: Tensor) -> Evaluation:
-        offsets = torch.cat([steps.new_zeros(1, len(steps)), steps.diag(), -steps.diag()])
-        values = self.log_joint((x[:, None] + offsets).flatten(0, 1)).view(len(x), -1)
-        centre, ahead, behind = values.split([1, len(steps), len(steps)], 1)
-        valid = values.isfinite().all(1, keepdim=True)
-        gradients = torch.where(valid, (ahead - behind) / (2 * steps), 0.0)
-        param_gradient = x.new_zeros(0)
-        if weights is not None and self.params:
-            with torch.enable_grad():
-                param_gradient = self._with_gradients(x, weights).param_gradient
-        return Evaluation(centre.where(valid, -torch.inf)[:, 0], gradients, param_gradient)
-
     def _values_only(self, x: Tensor) -> Evaluation:
         values = self.traced(x).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
         return Evaluation(values, x[:, :0], x.new_zeros(0))
@@ -253,3 +259,26 @@ class Target:
             param_gradient = part.param_gradient + (param_gradient if len(param_gradient) else 0)
             del part
         return Evaluation(values, gradients, param_gradient)
+
+
+class ByDifferences(Target):
+    """A target whose gradients come from central differences with the given steps."""
+
+    has_gradients = True
+
+    def __init__(self, target: Target, steps: Tensor) -> None:
+        vars(self).update(vars(target))
+        self.steps = steps
+
+    def evaluate(self, x: Tensor, weights: Tensor | None = None) -> Evaluation:
+        steps = self.steps
+        offsets = torch.cat([steps.new_zeros(1, len(steps)), steps.diag(), -steps.diag()])
+        values = self.log_joint((x[:, None] + offsets).flatten(0, 1)).view(len(x), -1)
+        centre, ahead, behind = values.split([1, len(steps), len(steps)], 1)
+        valid = values.isfinite().all(1, keepdim=True)
+        gradients = torch.where(valid, (ahead - behind) / (2 * steps), 0.0)
+        param_gradient = x.new_zeros(0)
+        if weights is not None and self.params:
+            with torch.enable_grad():
+                param_gradient = self._with_gradients(x, weights).param_gradient
+        return Evaluation(centre.where(valid, -torch.inf)[:, 0], gradients, param_gradient)

@@ -35,8 +35,8 @@ def test_svec_is_an_isometry(seed, dim):
 def test_a_family_agrees_with_its_dense_twin(family, seed, dim):
     torch.manual_seed(seed)
     q, z = random_gaussian(family, dim), torch.randn(4, dim)
-    assert_close(q.log_density(z), dense(q).log_prob(q.colour(z)))
-    assert_close(q.whiten(q.colour(z)), z)
+    assert_close(q.log_density(z), dense(q).log_prob(q.unwhiten(z)))
+    assert_close(q.whiten(q.unwhiten(z)), z)
     assert_close(q.sd, dense(q).stddev)
 
 

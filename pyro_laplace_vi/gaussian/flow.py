@@ -1,4 +1,4 @@
-"""An invertible bend of a Gaussian: skew in each coordinate, and spreads that follow the scales."""
+"""A small normalising flow: a skew in each coordinate, and spreads that follow the scales."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 OFFSET = 1.3545
 
 
-class Bend(NamedTuple):
+class Flow(NamedTuple):
     """With all of `weights` zero, the identity. They act about `centre`, in units of `unit`."""
 
     centre: Tensor
@@ -23,25 +23,25 @@ class Bend(NamedTuple):
         return len(is_scale) + int(is_scale.sum() * (~is_scale).sum())
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The bent rows, and the log Jacobian of each."""
+        """The mapped rows, and the log Jacobian of each."""
         z = (x - self.centre) / self.unit
         root, log_spreads = torch.hypot(z, torch.ones_like(z)), self._log_spreads(z)
-        bent = (z + self._skew * (root - OFFSET)) * log_spreads.exp()
+        mapped = (z + self._skew * (root - OFFSET)) * log_spreads.exp()
         log_jacobian = (self._skew * z / root).log1p() + log_spreads
-        return self.centre + self.unit * bent, log_jacobian.sum(-1)
+        return self.centre + self.unit * mapped, log_jacobian.sum(-1)
 
     def inverse(self, x: Tensor) -> Tensor:
-        bent = (x - self.centre) / self.unit
+        mapped = (x - self.centre) / self.unit
         # The scales are only skewed, so they can be recovered first.
-        log_spreads = self._log_spreads(self._unskewed(bent))
-        return self.centre + self.unit * self._unskewed(bent / log_spreads.exp())
+        log_spreads = self._log_spreads(self._unskewed(mapped))
+        return self.centre + self.unit * self._unskewed(mapped / log_spreads.exp())
 
     @property
     def _skew(self) -> Tensor:
         return self.weights[: len(self.centre)].tanh()
 
-    def _unskewed(self, bent: Tensor) -> Tensor:
-        shifted, rest = bent + self._skew * OFFSET, 1 - self._skew**2
+    def _unskewed(self, mapped: Tensor) -> Tensor:
+        shifted, rest = mapped + self._skew * OFFSET, 1 - self._skew**2
         return (shifted - self._skew * (shifted**2 + rest).sqrt()) / rest
 
     def _log_spreads(self, z: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A result as one file, in the format of a checkpoint's files."""
+"""Reading a result from the file that `Result.save` wrote."""
 
 import os
 from typing import Any
@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map
 
 from ..errors import CheckpointError
 from ..fitting.history import History, Step
-from ..fitting.identity import describe, is_of_format_1, matches
+from ..fitting.identity import is_of_format_1, matches
 from ..fitting.preparation import prepare
 from ..fitting.status import Status
 from ..fitting.stopping import DEFAULT_TOLERANCE
@@ -33,29 +33,6 @@ _GUIDES = {
     guide.__name__: guide
     for guide in (AutoFullCovariance, AutoMeanField, AutoLaplaceFamily, AutoNestedLaplace)
 }
-
-
-def save(result: Result, path: str | os.PathLike[str]) -> None:
-    guide, check = result.guide, result._check
-    surrogate = check.surrogate
-    content = {
-        "model": check.description or describe(check.target, guide),
-        "tolerance": check.tolerance,
-        "outputs": [call.outputs for call in guide.layout.calls],
-        "guide": [type(guide).__name__, guide.options()],
-        "values": guide.all_leaves(),
-        "steps": [vars(step) for step in result.history],
-        "outcome": [result.status, result.message, result.reason],
-        "counts": [result.num_runs, result.num_crashes, result.num_failures],
-        "seed": result._seed,
-        "diagnosis": result.diagnosis and vars(result.diagnosis),
-        "runs": surrogate and [rom.batches for rom in surrogate.roms],
-        "last_batch": check.last_batch,
-        "rival": check.rival,
-        "is_misfit": check.is_misfit,
-        "versions": check.versions,
-    }
-    archive.write(archive.full_path(path), content)
 
 
 @torch.inference_mode(False)
