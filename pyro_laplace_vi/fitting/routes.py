@@ -151,7 +151,7 @@ class Route:
         _, last_batch = self.stand_ins()
         if self.search is not None and self.search.best is not None:
             row = self.search.best.best_run
-        elif self.target.layout.calls and last_batch is not None:
+        elif last_batch is not None and self.target.layout.num_observed:
             row = self.target.solved(last_batch[0])[last_batch[1].argmax()]  # These are paid for.
         else:
             return False

@@ -13,7 +13,8 @@ from ..target.target import Target
 from .mode import Laplace, ascend, by_gradients, by_values
 from .stopping import MAX_SPREAD, Improper
 
-MAX_CHAINS = 4
+# Without gradients the check cannot look for other modes. So there are more climbs, and all finish.
+MAX_CHAINS, MAX_CHAINS_BY_VALUES = 4, 8
 # Extra chains are run only while all of them together compute no more numbers than this.
 CHAIN_WORK = 2**19
 # The mode search needs dense matrices, which a mean-field guide should not pay for past this.
@@ -36,7 +37,8 @@ def find_start(
     z, _ = quadrature(JUDGING_DRAWS, initial.loc)
     limit = MAX_SEARCH_DIM_FOR_MEAN_FIELD if family is not FullGaussian else initial.dim
     if initial.dim <= (limit if gradients else MAX_SEARCH_DIM_BY_VALUES):
-        ends, path = ascend(target, points, by_gradients if gradients else by_values)
+        measure = by_gradients if gradients else by_values
+        ends, path = ascend(target, points, measure, every=not gradients)
         ends = _distinct(ends)
         if not ends and family is not FullGaussian:
             _refuse_a_ridge(path[-1])
@@ -97,7 +99,8 @@ def _starting_points(target: Target, loc: Tensor, explore: bool, gradients: bool
         values = heights(points)
     if not values.isfinite().any():
         target.explain(loc, "at any starting point tried")
-    chains = min(MAX_CHAINS, max(1, CHAIN_WORK // (target.plan.work * len(loc))))
+    most = MAX_CHAINS if gradients else MAX_CHAINS_BY_VALUES
+    chains = min(most, max(1, CHAIN_WORK // (target.plan.work * len(loc))))
     first = int(values.argmax())
     others = [i for i in values[:10].argsort(descending=True).tolist() if i != first]
     return points[[first, *(i for i in others[: chains - 1] if values[i].isfinite())]]

@@ -43,7 +43,7 @@ class Check:
     rival: tuple[float, str] | None = None
     """The log mass and the site of another mode that simulator runs have confirmed."""
     is_misfit: bool = False
-    """Whether the last runs of a simulator were far from the data."""
+    """Whether the last runs were far from the data, in a fit whose runs are paid for."""
     description: dict[str, Any] | None = None
     """What the model computed at a few points when the fit ended."""
     versions: list[Any] = field(init=False)

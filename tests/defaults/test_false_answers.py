@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -44,6 +45,15 @@ def test_the_mirror_image_is_left_for_the_true_mode(layout):
     problem = Beacons.random(layout)
     result = fit(problem.model, Simulator(problem.solver), seed=layout)
     assert mass_of(problem, result) > 0.95 and result.num_runs <= 150
+
+
+@pytest.mark.parametrize("layout", [2, 6, 9, 18, 19])
+def test_a_numpy_model_without_a_simulator_finds_the_true_mode_or_warns(layout):
+    problem = Beacons.random(layout)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = fit(problem.model, lambda x: torch.tensor(problem.solver(x.numpy())), seed=layout)
+    assert (mass_of(problem, result) < 0.05) == bool(caught)
 
 
 def test_a_mirror_image_that_holds_mass_is_reported_and_saved(tmp_path):
