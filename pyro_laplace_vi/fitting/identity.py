@@ -51,14 +51,15 @@ def matches(description: dict[str, Any], target: Target, guide: BaseGuide) -> st
     for part, shapes in _shapes(target).items():
         if description["shapes"][part] != shapes:
             return f"its {part} were {description['shapes'][part]}, and are now {shapes}"
-    now = {name: leaf.detach().clone() for name, leaf in target.params.items()}
+    is_same = has_same_readings(description, target, guide)
+    return None if is_same else "the data, priors or likelihood differ"
+
+
+def has_same_readings(description: dict[str, Any], target: Target, guide: BaseGuide) -> bool:
     device = guide.centre().device
-    _assign(target, description["params"])
-    try:
+    with guide.model_params.holding(description["params"]):
         examples = [example.to(device) for example in description["examples"]]
         readings = _readings(target, description["points"].to(device), examples).cpu()
-    finally:
-        _assign(target, now)
     # The readings end with the log joint. Simulators' inputs have units, so nats do not apply.
     rounding = FLOAT32_ROUNDING if target.plan.batcher.copies.has_widened else ROUNDING
     sizes = torch.ones_like(readings)
@@ -68,9 +69,7 @@ def matches(description: dict[str, Any], target: Target, guide: BaseGuide) -> st
     agrees = ((readings - old).abs() <= allowed) | readings.isclose(old, 0, 0, equal_nan=True)
     if target.program.as_in_format_1:  # It gave impossible values a density.
         agrees |= readings == -torch.inf
-    if not agrees.all():
-        return "the data, priors or likelihood differ"
-    return None
+    return bool(agrees.all())
 
 
 def _shapes(target: Target) -> dict[str, Any]:
@@ -89,9 +88,3 @@ def _readings(target: Target, x: Tensor, examples: list[Tensor]) -> Tensor:
     with torch.no_grad():
         values = target.traced(rows)[:, None]
     return torch.cat([target.simulator_inputs(rows), values], -1) if examples else values
-
-
-@torch.no_grad()
-def _assign(target: Target, values: dict[str, Tensor]) -> None:
-    for name, leaf in target.params.items():
-        leaf.copy_(values[name])

@@ -81,6 +81,19 @@ class ModelParams(dict[str, Entry]):
             self[name] = claim(name, entry, Owner(weakref.ref(guide), None))
 
     @contextmanager
+    def holding(self, values: dict[str, Tensor]) -> Iterator[None]:
+        """Give the params other values for a while, and leave any graph of theirs valid."""
+        leaves = {name: entry.leaf for name, entry in self.items() if name in values}
+        before = {name: leaf.data for name, leaf in leaves.items()}
+        try:
+            for name, leaf in leaves.items():
+                leaf.data = values[name].to(leaf)
+            yield
+        finally:
+            for name, leaf in leaves.items():
+                leaf.data = before[name]
+
+    @contextmanager
     def lent_to(self, guide: Any) -> Iterator[None]:
         """Claim the params for a while. Then a module holds what it held before."""
         before = [

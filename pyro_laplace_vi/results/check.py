@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ModelError
-from ..fitting.identity import matches
+from ..fitting.identity import has_same_readings
 from ..gaussian.families import Gaussian
 from ..guides.base import BaseGuide
 from ..guides.nested import AutoNestedLaplace
@@ -55,7 +55,7 @@ class Check:
     def require_same_model(self, guide: BaseGuide) -> None:
         """Data that the model reads from outside its arguments may have been edited since."""
         self.target.plan.batcher.copies.clear()
-        if self.description and matches(self.description, self.target, guide) is not None:
+        if self.description and not has_same_readings(self.description, self.target, guide):
             raise ModelError(
                 "The model no longer gives the log joint that it was fitted to, so its data or its "
                 "settings have changed. Put them back or fit again. Data that are passed to fit as "

@@ -57,6 +57,10 @@ class Result:
     """The latest check. `fit` makes one if it converges."""
     _calls: int = 0
 
+    def __post_init__(self) -> None:
+        self._centre, params = self.guide.core.centre(), self.guide.model_params
+        self._params = {name: entry.leaf.detach().clone() for name, entry in params.items()}
+
     @property
     def converged(self) -> bool:
         return self.status is Status.CONVERGED
@@ -237,6 +241,9 @@ class Result:
                 stack.enter_context(self._ledger.sequel())
             stack.enter_context(PROCESS_LOCK)
             stack.enter_context(self.guide.model_params.lent_to(self.guide))
+            # The params are those of the fit, unless the guide has been trained further since.
+            if torch.equal(self.guide.core.centre(), self._centre):
+                stack.enter_context(self.guide.model_params.holding(self._params))
             if runs_model:
                 self._check.require_same_model(self.guide)
             yield

@@ -16,7 +16,6 @@ from .replay import Message, Replay
 from .validity import (
     TOO_LARGE,
     checked_distributions,
-    class_of,
     may_leave_support,
     parameter_checks,
     within_support,
@@ -116,9 +115,9 @@ def _log_prob(fn: Any, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return sum_rightmost(_log_prob(fn.base_dist, value), fn.reinterpreted_batch_ndims)
     if type(fn) is dist.MixtureSameFamily:
         return _mixture_log_prob(fn, value)
-    if class_of(fn) is dist.Binomial:
+    if type(fn) is dist.Binomial:
         return _binomial_log_prob(fn, value)
-    return class_of(fn).log_prob(fn, value, *args, **kwargs)  # A site has checks of its own.
+    return fn.log_prob(value, *args, **kwargs)
 
 
 def _mixture_log_prob(fn: dist.MixtureSameFamily, value: Tensor) -> Tensor:

@@ -5,9 +5,8 @@ distributions then give a finite density to an impossible parameter or value. Th
 that has happened, so that the point can be given zero density.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import pyro.distributions as dist
@@ -26,7 +25,9 @@ _SELF_CHECKING = (
     torch.distributions.Laplace,
     torch.distributions.Uniform,
 )
-_CHECKED_BY_THEIR_PARTS = (
+# Nor do those that only pass a value on to their parts.
+_NEED_NO_PATCH = (
+    *_SELF_CHECKING,
     torch.distributions.Independent,
     torch.distributions.MixtureSameFamily,
     dist.MaskedDistribution,
@@ -104,48 +105,54 @@ def is_user_defined(fn: Any) -> bool:
 
 @contextmanager
 def checked_distributions() -> Iterator[None]:
-    """Make new distributions check themselves, for a model that calls their `log_prob` or `cdf`.
+    """Make distributions check themselves, for a model that calls their `log_prob` or `cdf`.
 
     The result is checked entry by entry, so a model may still mask or discard an impossible one.
+    Torch has no hook for this. So each class is patched when it is first used, until this ends.
     """
-    initialise = Distribution.__init__
+    initialise, seen = Distribution.__init__, set()
 
-    def initialise_checked(self: Distribution, *args: Any, **kwargs: Any) -> None:
+    def initialise_and_patch(self: Distribution, *args: Any, **kwargs: Any) -> None:
         initialise(self, *args, **kwargs)
-        self.__class__ = _checked_class(class_of(self))
+        if (cls := type(self)) not in seen and not isinstance(self, _NEED_NO_PATCH):
+            seen.add(cls)
+            patches.enter_context(_replaced(cls, "log_prob", _checked_log_prob(cls.log_prob)))
+            patches.enter_context(_replaced(cls, "cdf", _checked_cdf(cls.cdf)))
 
-    Distribution.__init__ = initialise_checked  # type: ignore[method-assign]
+    with ExitStack() as patches:
+        patches.enter_context(_replaced(Distribution, "__init__", initialise_and_patch))
+        yield
+
+
+@contextmanager
+def _replaced(cls: type, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    own = vars(cls).get(name)
+    setattr(cls, name, method)
     try:
         yield
     finally:
-        Distribution.__init__ = initialise  # type: ignore[method-assign]
+        delattr(cls, name) if own is None else setattr(cls, name, own)
 
 
-def class_of(fn: Any) -> Any:
-    """The class that the model gave a distribution."""
-    return vars(type(fn)).get("unchecked", type(fn))
-
-
-@cache
-def _checked_class(cls: Any) -> Any:
-    if issubclass(cls, _SELF_CHECKING + _CHECKED_BY_THEIR_PARTS):
-        return cls
-
-    def log_prob(self: Any, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        result = cls.log_prob(self, value, *args, **kwargs)
+def _checked_log_prob(log_prob: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def checked(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        result, value = log_prob(self, *args, **kwargs), next(iter([*args, *kwargs.values()]), None)
         flags = [check.valid for check in parameter_checks(self)]
-        for flag in [*flags, within_support(self, torch.as_tensor(value))]:
+        for flag in [*flags, within_support(self, value) if isinstance(value, Tensor) else None]:
             result = result if flag is None else result.double().where(flag, IMPOSSIBLE)
         return result
 
-    def cdf(self: Any, value: Tensor) -> Tensor:
-        result = cls.cdf(self, value)
+    return checked
+
+
+def _checked_cdf(cdf: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def checked(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        result = cdf(self, *args, **kwargs)
         for check in parameter_checks(self):
             result = result.where(check.valid, torch.nan)
         return result
 
-    members = {"log_prob": log_prob, "cdf": cdf, "unchecked": cls, "__module__": cls.__module__}
-    return type(cls)(cls.__name__, (cls,), members)
+    return checked
 
 
 def _parts(fn: Any) -> list[Distribution]:

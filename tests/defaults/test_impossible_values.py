@@ -1,6 +1,7 @@
 """Whatever Pyro's validation would refuse has no density."""
 
 import inspect
+import pickle
 
 import pyro
 import pyro.distributions as dist
@@ -172,7 +173,24 @@ def test_a_model_may_discard_the_impossible_entries_of_its_own_log_prob(total):
         pyro.factor("y", total(dist.Exponential(rate)))
 
     assert fit(model).summary()["mean"]["rate"] == pytest.approx(31 / 15, abs=0.01)
-    assert type(dist.Exponential(1.0)) is dist.Exponential
+
+
+def test_a_models_distributions_keep_their_classes_and_their_methods_arguments():
+    class Tails(dist.TorchDistribution):
+        arg_constraints = {}
+
+        def log_prob(self, pair, weight):
+            return -weight * (pair[0] - pair[1].sum()) ** 2
+
+    def model():
+        x, kept[:] = pyro.sample("x", dist.Normal(0.0, 1.0)), [dist.Gamma(2.0, 1.0)]
+        assert type(kept[0]) is dist.Gamma
+        pyro.factor("f", Tails().log_prob(pair=(x, torch.ones(2)), weight=0.5))
+
+    kept, methods = [], (dist.Gamma.log_prob, torch.distributions.Distribution.__init__)
+    assert fit(model).summary()["mean"]["x"] == pytest.approx(1, abs=0.01)
+    assert methods == (dist.Gamma.log_prob, torch.distributions.Distribution.__init__)
+    assert pickle.loads(pickle.dumps(kept[0])).rate == 1
 
 
 def test_impossible_entries_of_a_factor_that_are_not_discarded_are_named():

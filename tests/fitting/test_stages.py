@@ -139,6 +139,26 @@ def test_using_an_old_result_leaves_a_module_as_the_last_fit_left_it():
     assert second.summary()["mean"]["mean[0]"] == pytest.approx(-2, abs=0.03)
 
 
+@pytest.mark.parametrize(
+    "change", [lambda net: net.requires_grad_(False), lambda net: net.bias.data.zero_()]
+)
+def test_a_result_keeps_its_weights_whatever_becomes_of_the_module(change):
+    net = torch.nn.Linear(1, 1)
+
+    def model():
+        shift = pyro.module("net", net)(torch.zeros(1))
+        mean = pyro.deterministic("mean", shift + pyro.sample("x", dist.Normal(0.0, 0.1)))
+        pyro.sample("y", dist.Normal(mean, 1.0).to_event(1), obs=torch.tensor([5.0]))
+
+    result, pending = fit(model), net(torch.ones(1, requires_grad=True)).sum()
+    change(net)
+    bias = net.bias.item()
+    for _ in range(2):
+        assert result.summary()["mean"]["mean[0]"] == pytest.approx(5, abs=0.03)
+    assert net.bias.item() == bias
+    pending.backward()
+
+
 @poor_fit
 @pytest.mark.parametrize("make", [PathwiseELBO, lambda: MultifidelityELBO(8)])
 def test_a_loss_is_left_as_it_was_given(make):
