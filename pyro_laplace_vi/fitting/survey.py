@@ -61,6 +61,7 @@ class Survey:
         self.prior, self.rom = rounds.prior, Surrogate(rounds.target)
         self.modes = [best]
         self.dropped: list[Tensor] = []
+        self.followed: list[Tensor] = []
         self.seed = new_seed()
 
     @property
@@ -92,7 +93,7 @@ class Survey:
                 yield from self._judge(peak, value)
 
     def _peaks(self) -> list[Peak]:
-        """The modes of a new ROM, highest first, less those that are known or were dropped."""
+        """The modes of a new ROM, highest first, less those that are known or settled."""
         for rom, source in zip(self.rom.roms, self.rounds.surrogate.roms):
             rom.batches = list(source.batches)
         prior = self.prior
@@ -109,9 +110,11 @@ class Survey:
         found = []
         for peak in self._climb(starts):
             z = prior.whiten(peak.q.loc)
-            is_dropped = any((z - other).norm() < 3 * SPACING for other in self.dropped)
+            # The run that dropped a place may itself show the ROM a high mode beside it.
+            settled = self.followed + self.dropped * (peak.log_mass < self.bar)
+            is_settled = any((z - other).norm() < 3 * SPACING for other in settled)
             is_known = any(_is_same_mode(peak.q, q) for q in known)
-            if not (is_dropped or is_known) and _is_near(prior.scaled(1.25), peak.q.loc):
+            if not (is_settled or is_known) and _is_near(prior.scaled(1.25), peak.q.loc):
                 found.append(peak)
                 known.append(peak.q)
         return found
@@ -124,10 +127,12 @@ class Survey:
     def _judge(self, peak: Peak, real: float) -> Iterator[Report]:
         """Given the real log joint at a peak: follow it, drop it, or leave it to the next ROM."""
         surprise, shortfall = real - peak.log_joint, self.bar - peak.log_mass
-        if surprise > shortfall or real == -torch.inf or 4 * abs(surprise) < shortfall:
-            self.dropped.append(self.prior.whiten(peak.q.loc))
+        z = self.prior.whiten(peak.q.loc)
         if surprise > shortfall:
+            self.followed.append(z)
             yield from self._follow(type(self.prior).from_root(peak.q.loc, peak.q.factor))
+        elif real == -torch.inf or 4 * abs(surprise) < shortfall:
+            self.dropped.append(z)
 
     def _follow(self, start: Gaussian) -> Iterator[Report]:
         """Search from here, unless that leads to a known mode or to one with too little mass."""

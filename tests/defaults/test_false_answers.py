@@ -40,8 +40,10 @@ def mass_of(problem, result):
     return problem.mass_near(result.guide.median()["place"])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("layout", [5, 6, 7, 9, 10, 29])
-def test_the_mirror_image_is_left_for_the_true_mode(layout):
+def test_the_mirror_image_is_left_for_the_true_mode(layout, dtype):
+    torch.set_default_dtype(dtype)
     problem = Beacons.random(layout)
     result = fit(problem.model, Simulator(problem.solver), seed=layout)
     assert mass_of(problem, result) > 0.95 and result.num_runs <= 150
