@@ -66,7 +66,7 @@ class StoredRuns(Ledger):
                 f"pass Simulator(..., version={old or UNVERSIONED!r})",
             )
         if not is_same:  # First runs may have been cut short, and are no reason to refuse.
-            for key in recent:
+            for key in dict(self._successes(position, signature)):
                 self._discard(self._name(simulator, key))
             runner.shapes.clear()
         if version is not None or old is None or not (recent and is_same):

@@ -298,6 +298,19 @@ def test_first_outputs_that_are_all_cut_short_do_not_spoil_a_checkpoint(tmp_path
     assert_exact(fit(model, Simulator(solver), checkpoint=tmp_path))
 
 
+def test_no_first_run_is_reused_once_the_solver_is_mended(tmp_path):
+    outputs = []
+
+    def unfinished_model(solve):
+        outputs[:] = [solve(torch.full((2,), float(i)))[0].item() for i in range(1, 9)]
+        raise KeyboardInterrupt
+
+    for fn in (lambda theta: 2 * solver(theta), solver):
+        with pytest.raises(KeyboardInterrupt):
+            fit(unfinished_model, Simulator(fn), checkpoint=tmp_path)
+    assert outputs == list(range(1, 9))
+
+
 def test_a_model_that_cannot_take_the_usual_outputs_is_told_their_shape():
     with pytest.raises(ValueError, match=r"returned the shapes \[\(\(3,\),\)\]"):
         fit(model, solve := Simulator(lambda theta: solver(theta)[:3]))
