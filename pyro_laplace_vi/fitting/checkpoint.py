@@ -37,6 +37,7 @@ class Checkpoint(StoredRuns):
         self.manifest: dict[str, Any] = manifest or {"seed": None, "solvers": [], "model": None}
         super().__init__(folder, self.manifest["solvers"], max_runs)
         self.is_replaying = False
+        self.initial_values: dict[str, torch.Tensor] = {}
         self.restart: dict[str, Any] | None = None
         """The step, params and runs from which the fit last began again."""
         self.has_stray_runs = manifest is None and bool(self.earlier)
@@ -123,9 +124,8 @@ class Checkpoint(StoredRuns):
         if self.saved is not None and len(history.steps) < len(self.saved["steps"]):
             return
         self.saved, self.is_replaying = None, self.is_replaying and self.saved is None
-        if (
-            self.remaining >= 1
-        ):  # Else the budget may have cut a batch short, as a replay would not.
+        # A spent budget may have cut this step's batch short, which a replay would not.
+        if self.remaining >= 1:
             self._write_state(history)
 
     def _write_state(self, history: History) -> None:

@@ -62,18 +62,8 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
             "unknown with pyro.sample(name, prior)."
         )
     observed = {n: m for n, m in messages.items() if m["is_observed"] and not is_derived(m)}
-    for name, msg in observed.items():
-        check_shape(msg)
-        try:
-            check_observed(msg, validate=dist.is_validation_enabled())
-        except ModelError:
-            # A residual, or a bound that is set by an enumerated count, may be valid elsewhere.
-            other = prototype(program, init_to_sample, dim, []).sites[name]
-            is_same = other["value"].isclose(msg["value"], 0, 0, equal_nan=True).all()
-            if is_same and (
-                has_gaps(msg["value"]) or repr(other["fn"].support) == repr(msg["fn"].support)
-            ):
-                raise
+    for msg in observed.values():
+        _check_data(msg, program, dim)
     declared = program.as_in_format_1
     supports = {n: m["fn"].support if declared else support_of(m["fn"]) for n, m in latents.items()}
     starts = {name: _unconstrain(msg, supports[name]) for name, msg in latents.items()}
@@ -121,6 +111,19 @@ def _first_run(program: Program, init_fn: InitFn, dim: int | None) -> tuple[Prot
                     error.add_note(f"The model's simulators had returned the shapes {shapes}.")
                 raise
             seen.append(shapes)
+
+
+def _check_data(msg: Message, program: Program, dim: int | None) -> None:
+    """A residual, or a bound that an enumerated count sets, may be valid at another start."""
+    check_shape(msg)
+    try:
+        check_observed(msg, validate=dist.is_validation_enabled())
+    except ModelError:
+        other = prototype(program, init_to_sample, dim, []).sites[msg["name"]]
+        same_values = other["value"].isclose(msg["value"], 0, 0, equal_nan=True).all()
+        same_bounds = repr(other["fn"].support) == repr(msg["fn"].support)
+        if same_values and (same_bounds or has_gaps(msg["value"])):
+            raise
 
 
 def _is_hand_made(fn: Any) -> bool:
