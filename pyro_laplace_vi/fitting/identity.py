@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..guides.base import BaseGuide
+from ..target.format_1 import IGNORES_VALIDITY, switched
 from ..target.seeding import seeded
 from ..target.supports import Image, elementwise
 from ..target.target import Target
@@ -56,6 +57,15 @@ def matches(description: dict[str, Any], target: Target, guide: BaseGuide) -> st
 
 
 def has_same_readings(description: dict[str, Any], target: Target, guide: BaseGuide) -> bool:
+    agrees = _agreement(description, target, guide)
+    if target.program.as_in_format_1:  # It gave many impossible values a density.
+        with switched(IGNORES_VALIDITY):
+            agrees |= _agreement(description, target, guide)
+    return bool(agrees.all())
+
+
+def _agreement(description: dict[str, Any], target: Target, guide: BaseGuide) -> Tensor:
+    """Which of the stored readings the model repeats, up to rounding."""
     device = guide.centre().device
     with guide.model_params.holding(description["params"]):
         examples = [example.to(device) for example in description["examples"]]
@@ -66,10 +76,7 @@ def has_same_readings(description: dict[str, Any], target: Target, guide: BaseGu
     sizes[:, :-1] = 1e-3 * readings[:, :-1].abs().nan_to_num().amax(0)
     allowed = rounding["rtol"] * readings.abs().nan_to_num() + rounding["atol"] * sizes
     old = description["readings"]
-    agrees = ((readings - old).abs() <= allowed) | readings.isclose(old, 0, 0, equal_nan=True)
-    if target.program.as_in_format_1:  # It gave impossible values a density.
-        agrees |= readings == -torch.inf
-    return bool(agrees.all())
+    return ((readings - old).abs() <= allowed) | readings.isclose(old, 0, 0, equal_nan=True)
 
 
 def _shapes(target: Target) -> dict[str, Any]:

@@ -21,7 +21,8 @@ from ..roms.surrogate import Surrogate
 from ..simulators.ledger import Ledger
 from ..simulators.signature import Signature
 from ..storage import archive
-from ..target.data import private_copy, without_mask
+from ..target.data import private_copy
+from ..target.format_1 import IGNORES_MASKS, switched
 from ..target.handlers import refuse_enclosing_handlers
 from ..target.program import Model, Program
 from ..target.seeding import seeded
@@ -58,11 +59,15 @@ def load(
         )
     ledger = _Examples(saved)
     is_old = is_of_format_1(saved["model"])
-    data = tree_map(without_mask, (args, model_kwargs)) if is_old else (args, model_kwargs)
-    args, kwargs = tree_map(private_copy, data)
-    program = Program(model, args, kwargs or {}, as_in_format_1=is_old)
-    with seeded(0), pyro.settings.context(module_local_params=False), ledger.open():
+    with (
+        seeded(0),
+        pyro.settings.context(module_local_params=False),
+        ledger.open(),
+        switched(IGNORES_MASKS, is_old),
+    ):
         refuse_enclosing_handlers("load")
+        args, kwargs = tree_map(private_copy, (args, model_kwargs))
+        program = Program(model, args, kwargs or {}, as_in_format_1=is_old)
         guide, target, *_ = prepare(
             program, guide or _GUIDES[name](model, **options), may_nest=False
         )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ModelError
+from .format_1 import IGNORES_MASKS
 
 # Data are watched for changes at about this many entries, however large they are.
 WATCHED_ENTRIES = 1024
@@ -60,13 +61,10 @@ def private_copy(value: Any) -> Any:
     return value.clone() if is_tensor else value.copy()
 
 
-def without_mask(value: Any) -> Any:
-    return value.data if hides_entries(value) else value
-
-
 def hides_entries(value: Any) -> bool:
     is_masked = isinstance(value, np.ndarray) and isinstance(getattr(value, "mask", 0), np.ndarray)
-    return is_masked and value.dtype.names is None and bool(value.mask.any())
+    is_read = is_masked and value.dtype.names is None and not IGNORES_MASKS.get()
+    return is_read and bool(value.mask.any())
 
 
 def is_categorical(value: Any) -> bool:

@@ -10,6 +10,7 @@ from pyro.poutine.messenger import Messenger
 from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map
 
 from .data import as_tensor, signature_of
+from .format_1 import IGNORES_MASKS, switched
 
 Model = Callable[..., Any]
 
@@ -22,7 +23,8 @@ class Program:
     as_in_format_1: bool = False
     """Whether to read the model as the files of format 1 did, which is how they can be opened.
 
-    That is with a transformed prior's support as torch declares it, and on all of a plate's rows.
+    That is with a transformed prior's support as torch declares it, on all of a plate's rows, and
+    with no regard to NumPy's masks.
     """
     signature: list[tuple[Any, ...]] = field(init=False)
     """For each input as it was at the call, its shape and what changes whenever it does."""
@@ -31,7 +33,8 @@ class Program:
         object.__setattr__(self, "signature", [signature_of(value) for value in self.inputs()])
 
     def __call__(self) -> Any:
-        return self.model(*self.args, **self.kwargs)
+        with switched(IGNORES_MASKS, self.as_in_format_1):
+            return self.model(*self.args, **self.kwargs)
 
     def inputs(self) -> list[Any]:
         return tree_leaves((self.args, self.kwargs))

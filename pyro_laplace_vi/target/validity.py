@@ -15,6 +15,7 @@ from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
+from .format_1 import IGNORES_VALIDITY
 from .supports import all_rightmost, elementwise, is_real, support_of, within_bounds
 
 # The commonest distributions need no check: an impossible parameter makes their density NaN.
@@ -52,7 +53,7 @@ def parameter_checks(fn: Any, *, every: bool = False) -> Iterator[ParameterCheck
 
     Without `every`, those are left out whose faults would make the density NaN anyway.
     """
-    if isinstance(fn, _SELF_CHECKING) and not every:
+    if IGNORES_VALIDITY.get() or (isinstance(fn, _SELF_CHECKING) and not every):
         return
     if isinstance(fn, dist.GammaGaussianHMM):  # It does not keep its Gamma distribution.
         concentration = fn._init.alpha + 1 - fn.hidden_dim / 2
@@ -77,6 +78,8 @@ def parameter_checks(fn: Any, *, every: bool = False) -> Iterator[ParameterCheck
 
 def within_support(fn: Any, value: Tensor) -> Tensor | None:
     """Which entries of the batch lie within the bounds of the support, or None if it has none."""
+    if IGNORES_VALIDITY.get():
+        return None
     if isinstance(fn, torch.distributions.Independent):
         return all_rightmost(within_support(fn.base_dist, value), fn.reinterpreted_batch_ndims)
     if isinstance(fn, dist.MaskedDistribution | ExpandedDistribution):

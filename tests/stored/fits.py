@@ -60,6 +60,18 @@ def held_out(y):
         pyro.sample("y", dist.Normal(level, 1.0), obs=y[rows.numpy()])
 
 
+def misread(y):
+    """Version 1 lost the mask after arithmetic, and let a shifted part reach below its shift."""
+    zero = COUNTS.new_zeros(())
+    level = pyro.sample("level", dist.Normal(zero, 10.0))
+    pyro.sample("y", dist.Normal(level, 1.0).expand([len(y)]).to_event(1), obs=y - y.mean())
+    tilt = pyro.sample("tilt", dist.Normal(zero, 1.0))
+    shifts = dist.transforms.AffineTransform(COUNTS.new_tensor([0.0, 3.0]), 1.0)
+    parts = dist.TransformedDistribution(dist.Exponential(COUNTS.new_ones(2)), shifts)
+    mixture = dist.MixtureSameFamily(dist.Categorical(logits=torch.stack([zero, tilt])), parts)
+    pyro.sample("delay", mixture, obs=zero + 1)
+
+
 MASKED_COUNTS = np.ma.masked_equal(COUNTS.numpy(), 9)
 
 
@@ -73,3 +85,4 @@ if __name__ == "__main__":
     solve = Simulator(decay)
     fit(bounded, solve, seed=0, checkpoint=folder / "bounded").save(folder / "bounded.npz")
     fit(held_out, MASKED_COUNTS, seed=0).save(folder / "held_out.npz")
+    fit(misread, MASKED_COUNTS, seed=0).save(folder / "misread.npz")

@@ -16,6 +16,7 @@ from tests.stored.fits import (
     counts,
     decay,
     held_out,
+    misread,
     readings,
 )
 
@@ -86,3 +87,15 @@ def test_a_stored_result_opens_as_it_was_even_if_its_data_were_misread(version):
     stored = load(FOLDER / f"v{version}" / "held_out.npz", held_out, MASKED_COUNTS)
     rows = MASKED_COUNTS.data if version == 1 else MASKED_COUNTS[:4].compressed()
     assert stored.summary()["mean"]["level"] == pytest.approx(rows.mean(), abs=0.02)
+
+
+def test_a_stored_result_opens_as_it_was_even_if_its_density_was_wrong(version):
+    path = FOLDER / f"v{version}" / "misread.npz"
+    means = load(path, misread, MASKED_COUNTS).summary()["mean"]
+    # The hidden 9 pulled the level up, and the impossible part drew the weights towards itself.
+    centred = MASKED_COUNTS - MASKED_COUNTS.mean()
+    rows = centred.data if version == 1 else centred.compressed()
+    assert means["level"] == pytest.approx(rows.mean(), abs=0.02)
+    assert (means["tilt"] > 0) == (version == 1)
+    with pytest.raises(CheckpointError, match="another fit"):
+        load(path, misread, 2 * MASKED_COUNTS)
