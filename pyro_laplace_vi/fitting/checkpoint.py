@@ -48,9 +48,9 @@ class Checkpoint(StoredRuns):
         self.withheld: list[tuple[Any, str, Run]] | None = [] if self.manifest["model"] else None
 
     def choose_seed(self, seed: int | None, new: Callable[[], int]) -> int:
-        seed = self.manifest["seed"] if seed is None else seed
-        self.manifest["seed"] = new() if seed is None else int(seed)
-        return self.manifest["seed"]
+        seed = super().choose_seed(self.manifest["seed"] if seed is None else seed, new)
+        self.manifest["seed"] = seed
+        return seed
 
     @property
     def is_established(self) -> bool:

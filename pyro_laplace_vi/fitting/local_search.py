@@ -18,6 +18,8 @@ MAX_ROM_ERROR = 2.5
 EXACT = 0.0025
 # A ROM that has not halved its error in this many rounds is only good as a control variate.
 PATIENCE = 16
+# A point is near a Gaussian if it is within this many sds beyond the typical distance of a draw.
+NEAR_SDS = 3.0
 
 
 @dataclass(eq=False)
@@ -85,8 +87,7 @@ class LocalSearch:
         """The goal if it lies among the last runs, and else the place of those runs."""
         if self.goal is None or self.previous is None:
             return self.q
-        is_covered = self.previous.whiten(self.goal.loc).norm() < self.q.dim**0.5 + 3
-        return self.goal if is_covered else self.previous
+        return self.goal if is_near(self.previous, self.goal.loc) else self.previous
 
     @property
     def log_mass(self) -> float:
@@ -125,6 +126,10 @@ class LocalSearch:
     def repeats(self, other: "LocalSearch") -> bool:
         near = other.q.whiten(self.q.loc).square().mean() < 2
         return self is other or bool(near and self.promise < other.promise + 3)
+
+
+def is_near(q: Gaussian, x: Tensor) -> bool:
+    return bool(q.whiten(x).norm() < q.dim**0.5 + NEAR_SDS)
 
 
 def level_of(values: Tensor) -> float:

@@ -17,7 +17,7 @@ from ..roms.surrogate import Surrogate
 from ..target.misfit import is_misfit
 from ..target.seeding import new_seed, seeded
 from .descent import Report
-from .local_search import LocalSearch
+from .local_search import LocalSearch, is_near
 from .mode import ascend, by_gradients, by_values
 from .rounds import Rounds
 
@@ -29,9 +29,6 @@ ACCURATE, PRIOR_RUNS = 0.05, 32
 MAX_ROUNDS = 5
 MOST_STARTS, FEWEST_STARTS = 32, 4
 SEARCH_WORK = 2**22
-# Two points are in one mode, or a point is in the prior's reach, if they are within this many sds
-# beyond the typical distance of a draw.
-NEAR_SDS = 3.0
 # A mode this far below the best holds 5% as much mass.
 RIVAL_NATS = 3.0
 
@@ -114,7 +111,7 @@ class Survey:
             settled = self.followed + self.dropped * (peak.log_mass < self.bar)
             is_settled = any((z - other).norm() < 3 * SPACING for other in settled)
             is_known = any(_is_same_mode(peak.q, q) for q in known)
-            if not (is_settled or is_known) and _is_near(prior.scaled(1.25), peak.q.loc):
+            if not (is_settled or is_known) and is_near(prior.scaled(1.25), peak.q.loc):
                 found.append(peak)
                 known.append(peak.q)
         return found
@@ -149,9 +146,5 @@ class Survey:
                 self.best = local
 
 
-def _is_near(q: Gaussian, x: Tensor) -> bool:
-    return bool(q.whiten(x).norm() < q.dim**0.5 + NEAR_SDS)
-
-
 def _is_same_mode(q: Gaussian, other: Gaussian) -> bool:
-    return _is_near(q, other.loc) or _is_near(other, q.loc)
+    return is_near(q, other.loc) or is_near(other, q.loc)

@@ -28,7 +28,7 @@ FEWEST_SCANNED, MOST_SCANNED = 256, 8192
 
 class OtherMode(NamedTuple):
     log_mass: float | None
-    """A lower bound on its log check. None for a mode of some locals, which rivals theirs."""
+    """A lower bound on its log evidence. None for a mode of some locals, which rivals theirs."""
     site: str
     """Where it differs most from the guide."""
     gaussian: Gaussian | None = None

@@ -110,8 +110,7 @@ class Simulator:
         found, outputs = self.run(signature, flat.reshape(-1, signature.size))
         if not batch:
             self._require_success(outputs)
-        wide = any(value.dtype == torch.float64 for value in inputs)
-        outputs = outputs.to(torch.float64 if wide else torch.get_default_dtype())
+        outputs = outputs.to(output_dtype(inputs))
         return found.tensors(_NoGradient.apply(outputs.reshape(*batch, -1), flat, self.name))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -134,6 +133,11 @@ class _NoGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         raise no_gradients(ctx.name_)
+
+
+def output_dtype(inputs: Sequence[Tensor]) -> torch.dtype:
+    is_wide = any(value.dtype == torch.float64 for value in inputs)
+    return torch.float64 if is_wide else torch.get_default_dtype()
 
 
 def no_gradients(name: str) -> ModelError:

@@ -26,7 +26,7 @@ from .prototype import (
     prototype,
 )
 from .replay import Message
-from .supports import bijection, support_of
+from .supports import bijection
 from .validity import is_user_defined
 
 # A model that fails on its simulators' outputs gets up to this many runs, while their shapes vary.
@@ -64,8 +64,7 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
     observed = {n: m for n, m in messages.items() if m["is_observed"] and not is_derived(m)}
     for msg in observed.values():
         _check_data(msg, program, dim)
-    declared = program.as_in_format_1
-    supports = {n: m["fn"].support if declared else support_of(m["fn"]) for n, m in latents.items()}
+    supports = {name: program.support_of(msg["fn"]) for name, msg in latents.items()}
     starts = {name: _unconstrain(msg, supports[name]) for name, msg in latents.items()}
     values = [torch.as_tensor(msg["value"]) for msg in [*latents.values(), *observed.values()]]
     layout = Layout(
@@ -81,7 +80,7 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
         num_observed=sum(torch.as_tensor(msg["value"]).numel() for msg in observed.values()),
         plate_depth=max(depth_of(msg) for msg in messages.values()),
         dtype=max((v.dtype for v in values if v.is_floating_point()), key=lambda t: t.itemsize),
-        has_own_densities=any(_is_hand_made(msg["fn"]) for msg in messages.values()),
+        has_own_densities=any(is_factor(m) or is_user_defined(m["fn"]) for m in messages.values()),
         needs_graph=needs_graph,
         needs_promotion=has_promoted or any(v.dtype == torch.float32 for v in values),
     )
@@ -124,10 +123,6 @@ def _check_data(msg: Message, program: Program, dim: int | None) -> None:
         same_bounds = repr(other["fn"].support) == repr(msg["fn"].support)
         if same_values and (same_bounds or has_gaps(msg["value"])):
             raise
-
-
-def _is_hand_made(fn: Any) -> bool:
-    return isinstance(fn, dist.Unit) or is_user_defined(fn)
 
 
 def _unconstrain(msg: Message, support: Any) -> Tensor:

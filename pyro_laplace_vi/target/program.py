@@ -7,10 +7,12 @@ from typing import Any
 
 import pyro
 from pyro.poutine.messenger import Messenger
+from torch.distributions.constraints import Constraint
 from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map
 
 from .data import as_tensor, signature_of
 from .format_1 import IGNORES_MASKS, switched
+from .supports import support_of
 
 Model = Callable[..., Any]
 
@@ -35,6 +37,10 @@ class Program:
     def __call__(self) -> Any:
         with switched(IGNORES_MASKS, self.as_in_format_1):
             return self.model(*self.args, **self.kwargs)
+
+    def support_of(self, fn: Any) -> Constraint:
+        """The support that a latent site with this distribution is mapped onto."""
+        return fn.support if self.as_in_format_1 else support_of(fn)
 
     def inputs(self) -> list[Any]:
         return tree_leaves((self.args, self.kwargs))

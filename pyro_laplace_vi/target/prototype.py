@@ -16,13 +16,14 @@ from torch import Tensor
 from ..errors import CheckpointError, ModelError, SimulatorError, SimulatorStopped
 from ..simulators.ledger import OutOfRuns, current_ledger
 from ..simulators.signature import Signature
+from ..simulators.simulator import output_dtype
 from .batching import NUMERICAL_ERRORS
 from .data import as_tensor, observe
 from .layout import Call
 from .program import Program
 from .promotion import Promotion
 from .replay import Finished, Message
-from .supports import bijection, support_of
+from .supports import bijection
 
 InitFn = Callable[[Message], Tensor]
 
@@ -105,9 +106,6 @@ class _Start(InitMessenger):
         self.drawn: set[str] = set()
         self.afresh = self.has_simulated = False
 
-    def support_of(self, msg: Message) -> Any:
-        return msg["fn"].support if self.program.as_in_format_1 else support_of(msg["fn"])
-
     def _pyro_simulate(self, msg: Message) -> None:
         simulator, inputs = msg["args"]
         signature, self.has_simulated = Signature.of_inputs(inputs), True
@@ -115,9 +113,7 @@ class _Start(InitMessenger):
             with torch._C.DisableTorchFunction():  # The solver must not be promoted.
                 known = simulator.run_once(inputs, afresh=self.afresh)
         outputs, example = known
-        is_wide = any(value.dtype == torch.float64 for value in inputs)
-        dtype = torch.float64 if is_wide else torch.get_default_dtype()
-        msg.update(value=outputs.tensors(example.to(dtype, copy=True)), stop=True)
+        msg.update(value=outputs.tensors(example.to(output_dtype(inputs), copy=True)), stop=True)
         self.calls.append(Call(signature, outputs, example))
 
     def _pyro_sample(self, msg: Message) -> None:
@@ -130,7 +126,7 @@ class _Start(InitMessenger):
         if msg["value"] is not None or site_is_subsample(msg):
             msg["value"] = as_tensor(msg["value"])
             return
-        fn, support = msg["fn"], self.support_of(msg)
+        fn, support = msg["fn"], self.program.support_of(msg["fn"])
         if support.is_discrete or isinstance(fn, dist.Delta):
             return  # A reparameteriser may yet replace the site, so it is judged later.
         try:
@@ -150,7 +146,7 @@ class _Start(InitMessenger):
 
     def _pyro_post_sample(self, msg: Message) -> None:
         if is_latent(msg) and not site_is_subsample(msg):
-            _check_latent(msg, support := self.support_of(msg))
+            _check_latent(msg, support := self.program.support_of(msg["fn"]))
             self.missing -= bijection(support).inv(msg["value"]).numel()
 
 
