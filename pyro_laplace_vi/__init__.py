@@ -1,18 +1,18 @@
 """Accurate posteriors for Pyro models, with no tuning."""
 
+from .check.diagnosis import Diagnosis
 from .driver import fit
-from .elbo.multifidelity import MultifidelityELBO
-from .elbo.pathwise import PathwiseELBO
-from .elbo.score import ScoreELBO
 from .errors import CheckpointError, ConvergenceWarning, ModelError, PoorFitWarning, SimulatorError
 from .fitting.history import Step
-from .fitting.status import Status
 from .gaussian.corrections import diagonal_dominance
-from .guides.gaussian import AutoFullCovariance, AutoMeanField
-from .guides.laplace import AutoLaplaceFamily
-from .guides.nested import AutoNestedLaplace
-from .optim.optimizers import NaturalAdam, NaturalGradient, NaturalNewton, NaturalQuasiNewton
-from .results.diagnosis import Diagnosis
+from .infer.estimators.multifidelity import MultifidelityELBO
+from .infer.estimators.pathwise import PathwiseELBO
+from .infer.estimators.score import ScoreELBO
+from .infer.status import Status
+from .pyro_api.guides.gaussian import AutoFullCovariance, AutoMeanField
+from .pyro_api.guides.laplace import AutoLaplaceFamily
+from .pyro_api.guides.nested import AutoNestedLaplace
+from .pyro_api.optimizers import NaturalAdam, NaturalGradient, NaturalNewton, NaturalQuasiNewton
 from .results.loading import load
 from .results.result import Result
 from .simulators.simulator import Simulator

@@ -14,30 +14,30 @@ from pyro.infer import ELBO
 from pyro.optim import PyroOptim
 from torch.utils._pytree import tree_map
 
-from .elbo.base import BatchedELBO
-from .elbo.score import ScoreELBO
+from .check.check import Check
 from .errors import ConvergenceWarning, PoorFitWarning, require_positive
+from .fitting.analysis import prepare
 from .fitting.checkpoint import Checkpoint
 from .fitting.history import History
 from .fitting.identity import describe
 from .fitting.optimisation import Ending, Optimisation
-from .fitting.preparation import prepare
 from .fitting.routes import Route, Unsound
 from .fitting.settings import Callback, Settings
-from .fitting.status import EXPLANATIONS, Status
 from .gaussian.families import Gaussian
-from .guides.base import BaseGuide
-from .guides.gaussian import MAX_DENSE_DIM
-from .results.check import Check
+from .infer.estimators.base import BatchedELBO
+from .infer.estimators.score import ScoreELBO
+from .infer.status import EXPLANATIONS, Status
+from .model.data import private_copy
+from .model.density import OutputsChanged
+from .model.handlers import refuse_enclosing_handlers
+from .model.program import Model, Program
+from .model.threads import threads_for
+from .pyro_api.guides.base import BaseGuide
+from .pyro_api.guides.gaussian import MAX_DENSE_DIM
 from .results.result import Result
+from .seeding import PROCESS_LOCK, new_seed, seeded
 from .simulators.ledger import Ledger, OutOfRuns
 from .storage.folder import Folder
-from .target.data import private_copy
-from .target.handlers import refuse_enclosing_handlers
-from .target.program import Model, Program
-from .target.seeding import PROCESS_LOCK, new_seed, seeded
-from .target.target import OutputsChanged
-from .target.threads import threads_for
 
 # How often a fit may move on to a heavier mode.
 MAX_MOVES = 5
@@ -137,7 +137,7 @@ def _analyse_and_optimise(
                 ledger.resume(route, optimisation.history)
             return route, optimisation, optimisation.follow(route)
         except Unsound:  # The groups do not hold near the posterior.
-            if guide is not None or route.target.layout.dim > MAX_DENSE_DIM:
+            if guide is not None or route.density.layout.dim > MAX_DENSE_DIM:
                 raise
             may_nest = False
         except OutputsChanged:  # The very first run was cut short, and the model did not notice.
@@ -149,13 +149,13 @@ def _analyse_and_optimise(
 
 def _wrap(route: Route, history: History, ending: Ending, seed: int) -> Result:
     guide, ledger = route.guide, history.ledger
-    check = Check(route.target, route.origin, route.tolerance, *route.stand_ins(), route.rival())
+    check = Check(route.density, route.origin, route.tolerance, *route.stand_ins(), route.rival())
     if ending.status is not Status.INTERRUPTED:
-        with suppress(KeyboardInterrupt, OutOfRuns), threads_for(route.target):
+        with suppress(KeyboardInterrupt, OutOfRuns), threads_for(route.density):
             guide.finish()
             check.is_misfit = ending.status is Status.CONVERGED and route.is_misfit()
             if not ledger.counts_evaluations:
-                check.description = describe(route.target, guide)
+                check.description = describe(route.density, guide)
     explanation = EXPLANATIONS[ending.status].format(site=guide.core.layout.site_of(ending.culprit))
     message = explanation + ledger.failures()
     return Result(guide, ending.status, message, route.reason, history.steps, ledger, check, seed)

@@ -22,7 +22,7 @@ class Answer(NamedTuple):
     draws: np.ndarray | None = None  # only where it is not Gaussian
 
 
-class Target(NamedTuple):
+class Density(NamedTuple):
     runs: int
     score: float
 
@@ -32,7 +32,7 @@ class InverseCase:
     """Scored by the KL to the best Gaussian."""
 
     problem: black_box.Inverse
-    target: Target
+    target: Density
     rom: Callable[[np.ndarray], np.ndarray] | None = None
 
     @property
@@ -62,7 +62,7 @@ class LynxHareCase:
     """Scored by the larger of the two errors against posteriordb's draws."""
 
     root: Path
-    target: Target
+    target: Density
     rom = None
     solver = staticmethod(black_box.lotka_volterra)
     # The rates' truncated normals are matched on the log scale to first order.
@@ -95,12 +95,12 @@ def _too_large(theta: np.ndarray) -> np.ndarray:
 
 # Each takes the path to posteriordb.
 CASES: dict[str, Callable[[Path], Case]] = {
-    "sine": lambda _: InverseCase(black_box.sine(False), Target(50, 1e-3)),
-    "warped-sine": lambda _: InverseCase(black_box.sine(True), Target(50, 1e-3)),
-    "warped-sine-rom": lambda _: InverseCase(black_box.sine(True), Target(500, 0.05), _too_large),
-    "darcy": lambda _: InverseCase(black_box.darcy(), Target(150, 0.1)),
-    "lynx-hare": lambda root: LynxHareCase(root, Target(600, 0.25)),
-    "epidemic": lambda _: InverseCase(black_box.epidemic(), Target(150, 0.05)),
+    "sine": lambda _: InverseCase(black_box.sine(False), Density(50, 1e-3)),
+    "warped-sine": lambda _: InverseCase(black_box.sine(True), Density(50, 1e-3)),
+    "warped-sine-rom": lambda _: InverseCase(black_box.sine(True), Density(500, 0.05), _too_large),
+    "darcy": lambda _: InverseCase(black_box.darcy(), Density(150, 0.1)),
+    "lynx-hare": lambda root: LynxHareCase(root, Density(600, 0.25)),
+    "epidemic": lambda _: InverseCase(black_box.epidemic(), Density(150, 0.05)),
     # Darcy's target, in proportion to the dimension.
-    "darcy-30": lambda _: InverseCase(black_box.darcy(30), Target(450, 0.3)),
+    "darcy-30": lambda _: InverseCase(black_box.darcy(30), Density(450, 0.3)),
 }

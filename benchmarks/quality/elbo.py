@@ -16,9 +16,9 @@ from benchmarks.quality.fits import fresh_fit
 from pyro_laplace_vi import AutoLaplaceFamily
 from pyro_laplace_vi.gaussian.corrections import covariance_factor
 from pyro_laplace_vi.gaussian.families import FullGaussian, Gaussian
-from pyro_laplace_vi.target.information import Information
-from pyro_laplace_vi.target.program import Program
-from pyro_laplace_vi.target.target import Target
+from pyro_laplace_vi.model.density import Density
+from pyro_laplace_vi.model.information import Information
+from pyro_laplace_vi.model.program import Program
 
 NUM_DRAWS = 4096
 MODE_TOLERANCE = 1e-4  # on the gradient, per sd
@@ -29,7 +29,7 @@ def rows(root: Path) -> Iterator[Record]:
         model, args, _ = load_posterior(root, name)
         guide = fresh_fit(model, args, 0, AutoLaplaceFamily).guide
         ours = guide.gaussian()
-        target = Target(Program(model, args, {}), guide.layout, ours.loc)
+        target = Density(Program(model, args, {}), guide.layout, ours.loc)
         mode = _mode(target, ours)
         # Pyro's guide freezes garch's moving support, so there the same Laplace Gaussian is built
         # on our target.
@@ -45,7 +45,7 @@ def rows(root: Path) -> Iterator[Record]:
         }
 
 
-def _mode(target: Target, near: Gaussian) -> Tensor:
+def _mode(target: Density, near: Gaussian) -> Tensor:
     """L-BFGS from the mean of `near`, in the coordinates that whiten it."""
     z = torch.zeros(1, near.dim, requires_grad=True)
     lbfgs = torch.optim.LBFGS(
@@ -63,11 +63,11 @@ def _mode(target: Target, near: Gaussian) -> Tensor:
     return near.unwhiten(z.detach())[0]
 
 
-def _laplace(target: Target, mode: Tensor) -> Gaussian:
+def _laplace(target: Density, mode: Tensor) -> Gaussian:
     return FullGaussian(mode, covariance_factor(Information()(target, mode, torch.eye(len(mode)))))
 
 
-def _pyros(model: Model, args: Args, target: Target, mode: Tensor) -> Gaussian:
+def _pyros(model: Model, args: Args, target: Density, mode: Tensor) -> Gaussian:
     pyro.clear_param_store()
     guide = AutoLaplaceApproximation(model)
     guide(*args)

@@ -16,8 +16,8 @@ from benchmarks.quality.fits import fresh_fit
 from benchmarks.scores import NUM_DRAWS, Moments, moment_errors, site_moments
 from pyro_laplace_vi import AutoNestedLaplace, NaturalGradient, PathwiseELBO
 from pyro_laplace_vi.gaussian.draws import standard_normal
-from pyro_laplace_vi.target.program import Program
-from pyro_laplace_vi.target.values import site_values
+from pyro_laplace_vi.model.program import Program
+from pyro_laplace_vi.model.values import site_values
 
 GROUPS, STEPS, SEEDS = 100, 600, 10
 LOCAL = "alpha"

@@ -1,1 +1,1 @@
-"""What `fit` puts around the ordinary SVI step: a choice of parts, a start and a stopping rule."""
+"""The stages of `fit` up to the check: the analysis, the routes and their record."""

@@ -63,12 +63,12 @@ class Checkpoint(StoredRuns):
     def resume(self, route: Route, history: History) -> None:
         """Check that the folder is this model's, now that the model has been inspected."""
         model = self.manifest["model"]
-        if model and has_other_coordinates(model, route.target):
+        if model and has_other_coordinates(model, route.density):
             self.start_over()
             self.has_stray_runs = True
-        elif model and (difference := matches(model, route.target, route.guide)) is not None:
+        elif model and (difference := matches(model, route.density, route.guide)) is not None:
             raise foreign(self.folder, difference)
-        self.manifest["model"] = self.manifest["model"] or describe(route.target, route.guide)
+        self.manifest["model"] = self.manifest["model"] or describe(route.density, route.guide)
         self.folder.write(MANIFEST, self.manifest)
         withheld, self.withheld = self.withheld or [], None
         for entry in withheld:
@@ -77,7 +77,7 @@ class Checkpoint(StoredRuns):
             self.saved = None  # It is another guide's. The runs are as good as ever.
         self.is_replaying = self.saved is not None or self.has_stray_runs
         self.initial_values = history.values
-        if self.saved is not None and not route.target.layout.calls:
+        if self.saved is not None and not route.density.layout.calls:
             self.restart_from_saved(route, history)  # With no runs to read, a replay saves nothing.
         elif self.saved is not None and self.saved.get("restart"):
             self.restart = self.saved["restart"]
@@ -101,9 +101,9 @@ class Checkpoint(StoredRuns):
         self._write_state(history)
 
     def _go_to_restart(self, route: Route, history: History, steps: list[dict[str, Any]]) -> None:
-        restart, calls = self.restart, route.target.layout.calls
+        restart, calls = self.restart, route.density.layout.calls
         assert restart is not None
-        for call, simulator in zip(calls, route.target.simulators):
+        for call, simulator in zip(calls, route.density.simulators):
             self.meet(simulator, call.inputs)
             self.recall_all(simulator, call.inputs, set(restart["runs"]))
         history.steps = [self._with_factor(Step(**step)) for step in steps[: restart["step"]]]

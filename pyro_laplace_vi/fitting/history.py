@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..guides.base import BaseGuide
-from .descent import Report
-from .status import Status
+from ..infer.descent import Report
+from ..infer.status import Status
+from ..pyro_api.guides.base import BaseGuide
 
 # The history keeps Cholesky factors while they total no more numbers than this: 256 MB.
 MAX_HISTORY_NUMBERS = 2**25

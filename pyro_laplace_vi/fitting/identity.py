@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..guides.base import BaseGuide
-from ..target.format_1 import IGNORES_VALIDITY, switched
-from ..target.seeding import seeded
-from ..target.supports import Image, elementwise
-from ..target.target import Target
+from ..model.density import Density
+from ..model.format_1 import IGNORES_VALIDITY, switched
+from ..model.supports import Image, elementwise
+from ..pyro_api.guides.base import BaseGuide
+from ..seeding import seeded
 
 PROBES = 4
 # Readings may differ by this share, and by this many nats. Processors round differently, which
@@ -18,19 +18,19 @@ ROUNDING = {"rtol": 1e-11, "atol": 1e-9}
 FLOAT32_ROUNDING = {"rtol": 1e-6, "atol": 1e-3}
 
 
-def describe(target: Target, guide: BaseGuide) -> dict[str, Any]:
+def describe(density: Density, guide: BaseGuide) -> dict[str, Any]:
     """The model's shapes, and what it computes at a few points."""
     centre = guide.centre()
     with seeded(0):
         x = centre + 0.01 * torch.randn(PROBES, len(centre)).to(centre) * centre.abs().clamp(max=1)
-    examples = [call.example for call in target.layout.calls]
+    examples = [call.example for call in density.layout.calls]
     return {
-        "shapes": _shapes(target),
-        "params": {name: leaf.detach().clone() for name, leaf in target.params.items()},
+        "shapes": _shapes(density),
+        "params": {name: leaf.detach().clone() for name, leaf in density.params.items()},
         "points": x,
         "examples": examples,
-        "readings": _readings(target, x, examples),
-        "declared_supports": target.program.as_in_format_1,
+        "readings": _readings(density, x, examples),
+        "declared_supports": density.program.as_in_format_1,
     }
 
 
@@ -39,39 +39,39 @@ def is_of_format_1(description: dict[str, Any]) -> bool:
     return description.get("declared_supports", True)
 
 
-def has_other_coordinates(description: dict[str, Any], target: Target) -> bool:
+def has_other_coordinates(description: dict[str, Any], density: Density) -> bool:
     """Whether a site of the same model was then mapped to unconstrained space in another way."""
-    supports = (elementwise(site.support) for site in target.layout.sites.values())
-    same_sites = description["shapes"] == _shapes(target)
+    supports = (elementwise(site.support) for site in density.layout.sites.values())
+    same_sites = description["shapes"] == _shapes(density)
     is_mapped = any(isinstance(support, Image) for support in supports)
     return same_sites and is_mapped and is_of_format_1(description)
 
 
-def matches(description: dict[str, Any], target: Target, guide: BaseGuide) -> str | None:
+def matches(description: dict[str, Any], density: Density, guide: BaseGuide) -> str | None:
     """None if the description is of this model, or else how it differs."""
-    for part, shapes in _shapes(target).items():
+    for part, shapes in _shapes(density).items():
         if description["shapes"][part] != shapes:
             return f"its {part} were {description['shapes'][part]}, and are now {shapes}"
-    is_same = has_same_readings(description, target, guide)
+    is_same = has_same_readings(description, density, guide)
     return None if is_same else "the data, priors or likelihood differ"
 
 
-def has_same_readings(description: dict[str, Any], target: Target, guide: BaseGuide) -> bool:
-    agrees = _agreement(description, target, guide)
-    if target.program.as_in_format_1:  # It gave many impossible values a density.
+def has_same_readings(description: dict[str, Any], density: Density, guide: BaseGuide) -> bool:
+    agrees = _agreement(description, density, guide)
+    if density.program.as_in_format_1:  # It gave many impossible values a density.
         with switched(IGNORES_VALIDITY):
-            agrees |= _agreement(description, target, guide)
+            agrees |= _agreement(description, density, guide)
     return bool(agrees.all())
 
 
-def _agreement(description: dict[str, Any], target: Target, guide: BaseGuide) -> Tensor:
+def _agreement(description: dict[str, Any], density: Density, guide: BaseGuide) -> Tensor:
     """Which of the stored readings the model repeats, up to rounding."""
     device = guide.centre().device
     with guide.model_params.holding(description["params"]):
         examples = [example.to(device) for example in description["examples"]]
-        readings = _readings(target, description["points"].to(device), examples).cpu()
+        readings = _readings(density, description["points"].to(device), examples).cpu()
     # The readings end with the log joint. Simulators' inputs have units, so nats do not apply.
-    rounding = FLOAT32_ROUNDING if target.plan.batcher.copies.has_widened else ROUNDING
+    rounding = FLOAT32_ROUNDING if density.plan.batcher.copies.has_widened else ROUNDING
     sizes = torch.ones_like(readings)
     sizes[:, :-1] = 1e-3 * readings[:, :-1].abs().nan_to_num().amax(0)
     allowed = rounding["rtol"] * readings.abs().nan_to_num() + rounding["atol"] * sizes
@@ -79,19 +79,19 @@ def _agreement(description: dict[str, Any], target: Target, guide: BaseGuide) ->
     return ((readings - old).abs() <= allowed) | readings.isclose(old, 0, 0, equal_nan=True)
 
 
-def _shapes(target: Target) -> dict[str, Any]:
-    layout = target.layout
+def _shapes(density: Density) -> dict[str, Any]:
+    layout = density.layout
     return {
         "sites": [[name, list(site.shape)] for name, site in layout.sites.items()],
-        "params": [[name, list(leaf.shape)] for name, leaf in target.params.items()],
+        "params": [[name, list(leaf.shape)] for name, leaf in density.params.items()],
         "simulator sizes": [[call.inputs.size, call.outputs.size] for call in layout.calls],
     }
 
 
-def _readings(target: Target, x: Tensor, examples: list[Tensor]) -> Tensor:
+def _readings(density: Density, x: Tensor, examples: list[Tensor]) -> Tensor:
     """The simulators' inputs and the log joint at each point, given fixed outputs."""
     rows = torch.cat([x, *(example.expand(len(x), -1) for example in examples)], -1)
     rows = torch.cat([rows, x.new_zeros(len(x), 1)], -1) if examples else x
     with torch.no_grad():
-        values = target.traced(rows)[:, None]
-    return torch.cat([target.simulator_inputs(rows), values], -1) if examples else values
+        values = density.traced(rows)[:, None]
+    return torch.cat([density.simulator_inputs(rows), values], -1) if examples else values

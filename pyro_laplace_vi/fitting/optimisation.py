@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from ..infer.status import Status
+from ..infer.stopping import Improper
+from ..model.threads import threads_for
+from ..seeding import new_seed, seeded
 from ..simulators.ledger import OutOfRuns
-from ..target.seeding import new_seed, seeded
-from ..target.threads import threads_for
 from .checkpoint import ReplayMismatch
 from .history import History
 from .routes import Route
 from .settings import Settings
-from .status import Status
-from .stopping import Improper
 
 
 class Ending(NamedTuple):
@@ -34,7 +34,7 @@ class Optimisation:
     def follow(self, route: Route) -> Ending:
         """Take steps until one ends the route. However it ends, the guide is in a good state."""
         bar = tqdm(desc="fit", unit=" steps", disable=not self.settings.progress, leave=False)
-        with bar, threads_for(route.target):
+        with bar, threads_for(route.density):
             try:
                 try:
                     return self._take_steps(route, bar)

@@ -6,28 +6,18 @@ from typing import Any
 
 from torch import Tensor
 
-from ..elbo.base import BatchedELBO
-from ..elbo.multifidelity import MultifidelityELBO
-from ..elbo.pathwise import PathwiseELBO
-from ..elbo.score import ScoreELBO
+from ..blackbox.search import Search
 from ..errors import ModelError
 from ..gaussian.draws import antithetic, standard_normal
 from ..gaussian.families import FullGaussian, Gaussian
-from ..guides.base import BaseGuide
-from ..guides.nested import FLOW, AutoNestedLaplace
-from ..optim.optimizers import NaturalGradient, NaturalNewton, NaturalQuasiNewton
-from ..roms.surrogate import Surrogate
-from ..simulators.ledger import current_ledger
-from ..simulators.simulator import no_gradients
-from ..target.gradient_check import has_true_gradients, wrong_gradients
-from ..target.misfit import is_misfit
-from ..target.target import Target
-from .descent import Report, descend
-from .search import Search
-from .settings import Settings
-from .start import find_start, prior_gaussian
-from .status import Status
-from .stopping import (
+from ..infer.descent import Report, descend
+from ..infer.estimators.base import BatchedELBO
+from ..infer.estimators.multifidelity import MultifidelityELBO
+from ..infer.estimators.pathwise import PathwiseELBO
+from ..infer.estimators.score import ScoreELBO
+from ..infer.start import find_start, prior_gaussian
+from ..infer.status import Status
+from ..infer.stopping import (
     DEFAULT_TOLERANCE,
     MAX_SHIFT,
     OPTIMISER_SHARE,
@@ -37,6 +27,16 @@ from .stopping import (
     FreshDraws,
     StoppingRule,
 )
+from ..model.density import Density
+from ..model.gradient_check import has_true_gradients, wrong_gradients
+from ..model.misfit import is_misfit
+from ..pyro_api.guides.base import BaseGuide
+from ..pyro_api.guides.nested import FLOW, AutoNestedLaplace
+from ..pyro_api.optimizers import NaturalGradient, NaturalNewton, NaturalQuasiNewton
+from ..roms.surrogate import Surrogate
+from ..simulators.ledger import current_ledger
+from ..simulators.simulator import no_gradients
+from .settings import Settings
 
 # The draws that test the answer also refine it, so a cheap model gets this many numbers' worth.
 TEST_WORK = 2**20
@@ -57,7 +57,7 @@ class Route:
     """The way that one fit takes from its start to an optimum."""
 
     guide: BaseGuide
-    target: Target
+    density: Density
     choice: str
     """Why this guide."""
     is_smooth: bool
@@ -79,7 +79,7 @@ class Route:
 
     @property
     def tolerance(self) -> float:
-        is_paid = bool(self.target.layout.calls) or isinstance(self.loss, ScoreELBO)
+        is_paid = bool(self.density.layout.calls) or isinstance(self.loss, ScoreELBO)
         return self.settings.tolerance or (PAID_TOLERANCE if is_paid else DEFAULT_TOLERANCE)
 
     @property
@@ -98,7 +98,7 @@ class Route:
 
     def steps(self) -> Iterator[Report]:
         origin = self.guide.gaussian()
-        if self.target.layout.calls:
+        if self.density.layout.calls:
             return self._with_simulators(origin)
         if isinstance(self.guide, AutoNestedLaplace):
             return self._nested(self.guide, origin)
@@ -106,7 +106,7 @@ class Route:
         if not isinstance(self.loss, ScoreELBO):
             needs_gradients = self.loss is not None or isinstance(self.optim, NaturalQuasiNewton)
             if not (self.is_smooth or needs_gradients):
-                start = find_start(self.target, origin, explore=self.explore, gradients=False)
+                start = find_start(self.density, origin, explore=self.explore, gradients=False)
             if (smooth_start := self._start_by_gradients(origin, start)) is not None:
                 is_ours = isinstance(self.loss, BatchedELBO | None)
                 kind = "Pathwise VI" if is_ours else f"Pyro's {type(self.loss).__name__}"
@@ -117,7 +117,7 @@ class Route:
             if needs_gradients:
                 raise wrong_gradients()
         ledger.limits_evaluations = True
-        start = start or find_start(self.target, origin, explore=self.explore, gradients=False)
+        start = start or find_start(self.density, origin, explore=self.explore, gradients=False)
         self.guide.move_to(start)
         cause = "asked" if self.loss else "the model's gradients are missing or wrong"
         self.method = f"Score-function VI, as {cause}."
@@ -128,7 +128,7 @@ class Route:
         is_ours, self.loss = self.loss is None, self.loss or ScoreELBO(num_particles)
         rule = AveragedDraws(self.loss, self.guide.gaussian(), self.tolerance, may_grow=is_ours)
         optim = self.optim or NaturalNewton()
-        return descend(self.guide, self.target, self.loss, optim, rule, origin)
+        return descend(self.guide, self.density, self.loss, optim, rule, origin)
 
     def stand_ins(self) -> tuple[Surrogate | None, tuple[Tensor, Tensor] | None]:
         """ROMs that can stand in for the simulators, or else the last batch of a score loss."""
@@ -144,25 +144,25 @@ class Route:
             return None
         q = self.guide.gaussian()
         furthest = int(((mode.q.loc - q.loc) / q.sd).abs().argmax())
-        return mode.log_mass, self.target.layout.site_of(furthest)
+        return mode.log_mass, self.density.layout.site_of(furthest)
 
     def is_misfit(self) -> bool:
         """Whether the last runs of a converged fit are far from the data."""
         _, last_batch = self.stand_ins()
         if self.search is not None and self.search.best is not None:
             row = self.search.best.best_run
-        elif last_batch is not None and self.target.layout.num_observed:
-            row = self.target.solved(last_batch[0])[last_batch[1].argmax()]  # These are paid for.
+        elif last_batch is not None and self.density.layout.num_observed:
+            row = self.density.solved(last_batch[0])[last_batch[1].argmax()]  # These are paid for.
         else:
             return False
-        return row is not None and is_misfit(self.target, row)
+        return row is not None and is_misfit(self.density, row)
 
     def _nested(self, guide: AutoNestedLaplace, origin: Gaussian) -> Iterator[Report]:
         self.method = "Pathwise VI on the globals, with the locals integrated out."
         current_ledger().let_evaluations_off()
         guide.move_to(origin)
         guide.move_to(
-            start := find_start(guide.marginal(self.target), origin, explore=self.explore)
+            start := find_start(guide.marginal(self.density), origin, explore=self.explore)
         )
         if not guide.is_sound():
             raise Unsound(
@@ -183,20 +183,20 @@ class Route:
                 is_decided = True
             yield report
         loss = self._pathwise_loss(start)
-        extra = sum(leaf.numel() for leaf in guide.marginal(self.target).extra_params.values())
+        extra = sum(leaf.numel() for leaf in guide.marginal(self.density).extra_params.values())
         loss.redraw(max(report.num_particles, DRAWS_PER_WEIGHT * extra))
         yield from self._descend(loss, origin, REFINEMENT_SLACK)
 
     def _can_improve(self, guide: AutoNestedLaplace) -> bool:
         """Turn on exact integration of the blocks, and the flow, if either would matter."""
-        q, bound = guide.gaussian(), guide.marginal(self.target)
+        q, bound = guide.gaussian(), guide.marginal(self.density)
         z = standard_normal(max(bound.plan.affordable(bound.plan.overhead, 256), 16), q.loc)
         log_ratios = bound.log_joint(q.unwhiten(z)) - q.log_density(z)
         if guide.attribution() is not None:
             x = q.unwhiten(antithetic(max(bound.plan.affordable(MAX_BIAS_WORK, 8), 2), q.loc))
             slopes = bound.evaluate(x).gradients
             guide.integrates_exactly = True
-            gap = (guide.marginal(self.target).evaluate(x).gradients - slopes).mean(0)
+            gap = (guide.marginal(self.density).evaluate(x).gradients - slopes).mean(0)
             bias = (q.unwhiten(q.pull(gap)) - q.loc) / q.sd
             guide.integrates_exactly = bool(
                 bias.abs().max() > (1 - OPTIMISER_SHARE) * self.tolerance
@@ -214,7 +214,7 @@ class Route:
             )
             self.search = Search(
                 self.guide,
-                self.target,
+                self.density,
                 self.tolerance,
                 explore=self.explore,
                 resumes=self.resumes,
@@ -222,29 +222,29 @@ class Route:
             )
             return self.search.steps()
         if not isinstance(self.loss, ScoreELBO | None):
-            raise no_gradients(self.target.simulators[0].name)
+            raise no_gradients(self.density.simulators[0].name)
         kind = "Multifidelity" if isinstance(self.loss, MultifidelityELBO) else "Score-function"
         self.method = f"{kind} VI with the given parts, as the model calls a Simulator."
         if self.explore and not self.resumes:
-            self.guide.move_to(prior_gaussian(self.target, origin)[0].scaled(0.1))
+            self.guide.move_to(prior_gaussian(self.density, origin)[0].scaled(0.1))
         return self._descend_by_values(16, origin)
 
     def _start_by_gradients(self, origin: Gaussian, found: Gaussian | None) -> Gaussian | None:
         """None if the gradients are wrong near the posterior. `found` is a start from values."""
-        if not self.target.plan.accepts_gradients:
+        if not self.density.plan.accepts_gradients:
             return None
         try:
-            if found is not None and not has_true_gradients(self.target, found):
+            if found is not None and not has_true_gradients(self.density, found):
                 return None
-            start = find_start(self.target, origin, explore=self.explore)
-            return start if has_true_gradients(self.target, start) else None
+            start = find_start(self.density, origin, explore=self.explore)
+            return start if has_true_gradients(self.density, start) else None
         except ModelError:
             # A gradient that is NaN where the density is fine is just a wrong gradient.
-            if self.target.log_joint(origin.loc[None]).isfinite() and not self.target.has_gaps():
+            if self.density.log_joint(origin.loc[None]).isfinite() and not self.density.has_gaps():
                 return None
             raise
         except RuntimeError:  # Autograd refuses the model, as after writing over what it needs.
-            self.target.log_joint(origin.loc[None])
+            self.density.log_joint(origin.loc[None])
             return None
 
     def _pathwise_loss(self, start: Gaussian) -> Any:
@@ -256,11 +256,11 @@ class Route:
     def _first_particles(self, q: Gaussian) -> int:
         """Enough draws to see every direction, or more if they cost next to nothing."""
         needed = 2 * (q.dim + 6) if isinstance(q, FullGaussian) or q.dim <= MAX_SEEN_DIM else 0
-        plan = self.guide.marginal(self.target).plan
+        plan = self.guide.marginal(self.density).plan
         return max(needed, 32, plan.affordable(plan.overhead, 1024))
 
     def _descend(self, loss: Any, origin: Gaussian, slack: float = 1.0) -> Iterator[Report]:
-        start, plan = self.guide.gaussian(), self.guide.marginal(self.target).plan
+        start, plan = self.guide.gaussian(), self.guide.marginal(self.density).plan
         tolerance = slack * self.tolerance
         judge = (
             loss if isinstance(loss, BatchedELBO) else PathwiseELBO(self._first_particles(start))
@@ -275,4 +275,4 @@ class Route:
                 plan.affordable(TEST_WORK + plan.overhead, 2 ** min(8 + start.dim, 14)),
             )
             optim = NaturalQuasiNewton()
-        return descend(self.guide, self.target, loss, self.optim or optim, rule, origin)
+        return descend(self.guide, self.density, loss, self.optim or optim, rule, origin)

@@ -2,7 +2,7 @@
 
 Let f be the log joint in whitened coordinates. In (mean, svec(covariance)), the Hessian of E[f] is
 -P in the mean block, where P = -E[f''], plus third and fourth derivatives of f in the others. Those
-vanish on a Gaussian target, and are the only part that needs a matrix the size of a step squared.
+vanish on a Gaussian density, and are the only part that needs a matrix the size of a step squared.
 """
 
 import math

@@ -89,7 +89,7 @@ class Estimate:
 
 
 class Preconditioner:
-    """A linear map from gradients to steps that lands on a Gaussian target in one step."""
+    """A linear map from gradients to steps that lands on a Gaussian density in one step."""
 
     def __init__(self, estimate: Estimate) -> None:
         self.gaussian = estimate.gaussian

@@ -1,1 +1,1 @@
-"""What a fit leaves: draws, tables, diagnostics, plots and files."""
+"""What a fit leaves: draws, tables, plots and files."""

@@ -6,22 +6,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..target.batching import map_in_loop
-from ..target.density import by_row, eliminate, is_factor, site_mask
-from ..target.replay import Message, Replay
-from ..target.target import Target
+from ..model.batching import map_in_loop
+from ..model.density import Density
+from ..model.log_joint import by_row, eliminate, is_factor, site_mask
+from ..model.replay import Message, Replay
 from .extras import require
 from .log_likelihood import log_likelihood_rows
 
 
 def to_inference_data(
-    target: Target, draws: dict[str, Tensor], x: Tensor | None, attrs: dict[str, str]
+    density: Density, draws: dict[str, Tensor], x: Tensor | None, attrs: dict[str, str]
 ) -> Any:
     """`x` holds the draws' flat points, if the log likelihood is wanted."""
     arviz = require("arviz", '"arviz<1"')
-    sites = _example_sites(target)
+    sites = _example_sites(density)
     observed = {
-        n: m for n, m in sites.items() if m["is_observed"] and n not in target.layout.derived
+        n: m for n, m in sites.items() if m["is_observed"] and n not in density.layout.derived
     }
     shown = {name: _shown(msg) for name, msg in observed.items() if not is_factor(msg)}
     shapes = {name: v.shape[1:] for name, v in draws.items()} | {
@@ -35,7 +35,7 @@ def to_inference_data(
     )
     values, own_dims = {}, {}
     for name, (rows, counted) in (
-        {} if x is None else log_likelihood_rows(target, x, observed)
+        {} if x is None else log_likelihood_rows(density, x, observed)
     ).items():
         # A factor's value has one more dimension, which is empty.
         shape = shapes.get(name, torch.Size([*counted.shape, 0]))
@@ -53,24 +53,24 @@ def _as_one_chain(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value[None].cpu().numpy() for name, value in values.items()}
 
 
-def _example_sites(target: Target) -> dict[str, Message]:
+def _example_sites(density: Density) -> dict[str, Message]:
     """The sites of one run, with any enumerated ones set to a valid value."""
     found: dict[str, Message] = {}
 
     def run(point: Tensor) -> Tensor:
-        found.update(_replayed(target, point).sites)
+        found.update(_replayed(density, point).sites)
         return point
 
     with torch.no_grad():
-        map_in_loop(run, target.example[None])
+        map_in_loop(run, density.example[None])
     return found
 
 
-def _replayed(target: Target, point: Tensor) -> Replay:
-    run = Replay(target.layout, point).run(target.program)
-    if not target.layout.enumerated:
+def _replayed(density: Density, point: Tensor) -> Replay:
+    run = Replay(density.layout, point).run(density.program)
+    if not density.layout.enumerated:
         return run
-    return Replay(target.layout, point, eliminate(run).sample()).run(target.program)
+    return Replay(density.layout, point, eliminate(run).sample()).run(density.program)
 
 
 def _shown(msg: Message) -> Tensor:

@@ -7,27 +7,27 @@ import pyro
 import torch
 from torch.utils._pytree import tree_map
 
+from ..check.check import Check
+from ..check.diagnosis import Diagnosis
 from ..errors import CheckpointError
+from ..fitting.analysis import prepare
 from ..fitting.history import History, Step
 from ..fitting.identity import is_of_format_1, matches
-from ..fitting.preparation import prepare
-from ..fitting.status import Status
-from ..fitting.stopping import DEFAULT_TOLERANCE
-from ..guides.base import BaseGuide
-from ..guides.gaussian import AutoFullCovariance, AutoMeanField
-from ..guides.laplace import AutoLaplaceFamily
-from ..guides.nested import AutoNestedLaplace
+from ..infer.status import Status
+from ..infer.stopping import DEFAULT_TOLERANCE
+from ..model.data import private_copy
+from ..model.format_1 import IGNORES_MASKS, switched
+from ..model.handlers import refuse_enclosing_handlers
+from ..model.program import Model, Program
+from ..pyro_api.guides.base import BaseGuide
+from ..pyro_api.guides.gaussian import AutoFullCovariance, AutoMeanField
+from ..pyro_api.guides.laplace import AutoLaplaceFamily
+from ..pyro_api.guides.nested import AutoNestedLaplace
 from ..roms.surrogate import Surrogate
+from ..seeding import seeded
 from ..simulators.ledger import Ledger
 from ..simulators.signature import Signature
 from ..storage import archive
-from ..target.data import private_copy
-from ..target.format_1 import IGNORES_MASKS, switched
-from ..target.handlers import refuse_enclosing_handlers
-from ..target.program import Model, Program
-from ..target.seeding import seeded
-from .check import Check
-from .diagnosis import Diagnosis
 from .result import Result
 
 _GUIDES = {
@@ -68,17 +68,17 @@ def load(
         refuse_enclosing_handlers("load")
         args, kwargs = tree_map(private_copy, (args, model_kwargs))
         program = Program(model, args, kwargs or {}, as_in_format_1=is_old)
-        guide, target, *_ = prepare(
+        guide, density, *_ = prepare(
             program, guide or _GUIDES[name](model, **options), may_nest=False
         )
-    for simulator, version in zip(target.simulators, saved.get("versions", [])):
+    for simulator, version in zip(density.simulators, saved.get("versions", [])):
         if None not in (version, simulator.version) and str(version) != str(simulator.version):
             raise CheckpointError(
                 f"{path} was fitted with version {version!r} of simulator {simulator.name!r}, not "
                 f"{simulator.version!r}. Fit again, or pass a Simulator of that version."
             )
     history, origin = History(guide, ledger), guide.gaussian()
-    difference = matches(saved["model"], target, guide)
+    difference = matches(saved["model"], density, guide)
     if difference is not None or saved["values"].keys() != history.values.keys():
         raise CheckpointError(f"{path} is from another fit: {difference or 'its guide differs'}.")
     history.values = saved["values"]
@@ -86,11 +86,11 @@ def load(
     ledger.num_runs, ledger.num_crashes, ledger.num_failures = saved["counts"]
     last_batch = saved["last_batch"] and tuple(saved["last_batch"])
     tolerance = saved.get("tolerance", DEFAULT_TOLERANCE)
-    check = Check(target, origin, tolerance, last_batch=last_batch, description=saved["model"])
+    check = Check(density, origin, tolerance, last_batch=last_batch, description=saved["model"])
     check.rival, check.is_misfit = saved.get("rival"), saved.get("is_misfit", False)
     check.versions = saved.get("versions", check.versions)
     if saved["runs"]:
-        check.surrogate = Surrogate(target)
+        check.surrogate = Surrogate(density)
         for rom, batches in zip(check.surrogate.roms, saved["runs"]):
             rom.batches = [tuple(batch) for batch in batches]
         check.surrogate.train(guide.gaussian())

@@ -6,11 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..target.batching import map_in_chunks
-from ..target.density import by_row, counts, is_factor, pointwise_log_prob, site_log_prob, site_mask
-from ..target.enumeration import Elimination
-from ..target.replay import Message, Replay
-from ..target.target import Target
+from ..model.batching import map_in_chunks
+from ..model.density import Density
+from ..model.enumeration import Elimination
+from ..model.log_joint import (
+    by_row,
+    counts,
+    is_factor,
+    pointwise_log_prob,
+    site_log_prob,
+    site_mask,
+)
+from ..model.replay import Message, Replay
 
 
 class Rows(NamedTuple):
@@ -20,7 +27,9 @@ class Rows(NamedTuple):
     """Which rows are not masked out."""
 
 
-def log_likelihood_rows(target: Target, x: Tensor, observed: dict[str, Message]) -> dict[str, Rows]:
+def log_likelihood_rows(
+    density: Density, x: Tensor, observed: dict[str, Message]
+) -> dict[str, Rows]:
     """A factor in the plates of another site, as for censoring or truncation, joins its rows."""
     names = [name for name, msg in observed.items() if counts(msg)]
     if lone := [name for name in names if _is_lone_factor(observed[name])]:
@@ -31,7 +40,7 @@ def log_likelihood_rows(target: Target, x: Tensor, observed: dict[str, Message])
         )
     names = sorted((n for n in names if n not in lone), key=lambda name: is_factor(observed[name]))
     found: dict[str, Rows] = {}
-    for name, values in _at_draws(target, x, names).items():
+    for name, values in _at_draws(density, x, names).items():
         msg = observed[name]
         counted = site_mask(by_row(msg)).expand(values.shape[1:])
         for host, rows in found.items() if is_factor(msg) and _plates(msg) else ():
@@ -53,13 +62,13 @@ def _plates(msg: Message) -> set[tuple[str, int | None]]:
 
 
 @torch.no_grad()
-def _at_draws(target: Target, x: Tensor, names: list[str]) -> dict[str, Tensor]:
+def _at_draws(density: Density, x: Tensor, names: list[str]) -> dict[str, Tensor]:
     def at_point(point: Tensor) -> dict[str, Tensor]:
-        run = Replay(target.layout, point).run(target.program)
-        tied = _summed_out(run, names) if target.layout.enumerated else {}
+        run = Replay(density.layout, point).run(density.program)
+        tied = _summed_out(run, names) if density.layout.enumerated else {}
         return {n: tied[n] if n in tied else pointwise_log_prob(run, n) for n in names}
 
-    return map_in_chunks(at_point, x, target.plan.chunk) if names else {}
+    return map_in_chunks(at_point, x, density.plan.chunk) if names else {}
 
 
 def _summed_out(run: Replay, names: list[str]) -> dict[str, Tensor]:

@@ -11,22 +11,22 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ..check.check import MOST_DRAWS, QUICK_SEARCH_WORK, THOROUGH_SEARCH_WORK, Check
+from ..check.comparison import Comparison
+from ..check.diagnosis import Diagnosis, judge
+from ..check.local_fit import local_fit
+from ..check.other_modes import OtherMode
 from ..errors import require_positive
 from ..fitting.history import Step
 from ..fitting.identity import describe
-from ..fitting.status import Status
 from ..gaussian.families import Gaussian
-from ..guides.base import BaseGuide
+from ..infer.status import Status
+from ..model.threads import threads_for
+from ..pyro_api.guides.base import BaseGuide
+from ..seeding import PROCESS_LOCK, seeded
 from ..simulators.ledger import Ledger
 from ..storage import archive
-from ..target.seeding import PROCESS_LOCK, seeded
-from ..target.threads import threads_for
-from .check import MOST_DRAWS, QUICK_SEARCH_WORK, THOROUGH_SEARCH_WORK, Check
-from .comparison import Comparison
-from .diagnosis import Diagnosis, judge
 from .inference_data import to_inference_data
-from .local_fit import local_fit
-from .modes import OtherMode
 from .plots import MAX_CORRELATED, MAX_MARGINALS, plot_fit
 from .sampling import MAX_NUMBERS, draw_sites
 from .summary import labels_of, summarise
@@ -145,24 +145,24 @@ class Result:
         :param log_likelihood: Whether to include it. By default yes, unless it would cost
             simulator runs or hold over 4 GB.
         """
-        target, count = self._check.target, num_samples
+        density, count = self._check.density, num_samples
         if log_likelihood is None:
             log_likelihood = (
-                not target.layout.calls and count * target.layout.num_observed <= MAX_NUMBERS
+                not density.layout.calls and count * density.layout.num_observed <= MAX_NUMBERS
             )
         points: list[Tensor] = []
         with self._in_use(True, is_paid=log_likelihood), seeded(0):
             names = [
                 *self._small_sites(),
-                *(n for n in target.layout.enumerated if n in target.layout.free_derived),
+                *(n for n in density.layout.enumerated if n in density.layout.free_derived),
             ]
             draws = draw_sites(
                 self.guide, self._check, count, names, points=points if log_likelihood else None
             )
-            x = target.solved(torch.cat(points)) if points else None
+            x = density.solved(torch.cat(points)) if points else None
             verdict = self.diagnosis.verdict if self.diagnosis else self.message
             return to_inference_data(
-                target, draws, x, {"status": self.status.value, "verdict": verdict}
+                density, draws, x, {"status": self.status.value, "verdict": verdict}
             )
 
     def plot(self, sites: Sequence[str] | None = None) -> Any:
@@ -192,7 +192,7 @@ class Result:
         guide, check = self.guide, self._check
         with self._in_use(False):
             content = {
-                "model": check.description or describe(check.target, guide),
+                "model": check.description or describe(check.density, guide),
                 "outputs": [call.outputs for call in guide.layout.calls],
                 "guide": [type(guide).__name__, guide.options()],
                 "values": guide.all_leaves(),
@@ -224,10 +224,10 @@ class Result:
     def _diagnose(
         self, compare: Callable[[BaseGuide], Comparison], search_work: int
     ) -> tuple[Diagnosis, OtherMode | None]:
-        with seeded(self._seed), threads_for(self._check.target):
+        with seeded(self._seed), threads_for(self._check.density):
             comparison = compare(self.guide)
             other = self._check.other_mode(self.guide, search_work)
-            locals_ = local_fit(self.guide, self._check.target)
+            locals_ = local_fit(self.guide, self._check.density)
         self.diagnosis = judge(
             comparison, self.converged, self.message, other, locals_, self._check.is_misfit
         )

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..check.check import THOROUGH_WORK, Check
+from ..check.importance import are_reliable, pareto_smoothed, resampled, weigh_widely
 from ..errors import PoorFitWarning, require_positive
 from ..gaussian.draws import standard_normal
-from ..guides.base import BaseGuide
-from ..target.layout import Layout
-from ..target.values import site_values
-from .check import THOROUGH_WORK, Check
-from .importance import are_reliable, pareto_smoothed, resampled, weigh_widely
+from ..model.layout import Layout
+from ..model.values import site_values
+from ..pyro_api.guides.base import BaseGuide
 
 # The most numbers that one call returns: 4 GB in float64.
 MAX_NUMBERS = 2**29
@@ -32,7 +32,7 @@ def draw_sites(
 ) -> dict[str, Tensor]:
     """`points`, if given, is filled with the flat unconstrained draws."""
     names = [names] if isinstance(names, str) else list(names)
-    target, layout = check.target, guide.layout
+    density, layout = check.density, guide.layout
     _check_request(layout, count, names)
     corrected = _corrected(guide, check, count) if resample else None
     draws: dict[str, Tensor] = {}
@@ -44,8 +44,10 @@ def draw_sites(
         x = guide.resample_locals(guide.draw(z)) if resample else guide.draw(z)
         if points is not None:
             points.append(x)
-        x = target.solved(x) if layout.simulated & set(names) else x
-        for name, value in site_values(target.program, layout, x, names, target.plan.work).items():
+        x = density.solved(x) if layout.simulated & set(names) else x
+        for name, value in site_values(
+            density.program, layout, x, names, density.plan.work
+        ).items():
             dtype = layout.dtype if value.is_floating_point() else value.dtype
             if name not in draws:
                 draws[name] = value.new_empty(count, *value.shape[1:], dtype=dtype)
@@ -55,11 +57,11 @@ def draw_sites(
 
 def _corrected(guide: BaseGuide, check: Check, count: int) -> Tensor:
     """Whitened draws of the guide's Gaussian, resampled toward the posterior."""
-    target, q = check.free_target(guide), guide.gaussian()
-    if target is None:
+    density, q = check.free_density(guide), guide.gaussian()
+    if density is None:
         raise ValueError("Resampling needs an accurate ROM, and this fit ended without one.")
-    room = max(count, target.plan.affordable(THOROUGH_WORK, MAX_POOL_NUMBERS // q.dim))
-    z, log_ratios, _ = weigh_widely(target, q, min(max(8 * count, 2**14), room))
+    room = max(count, density.plan.affordable(THOROUGH_WORK, MAX_POOL_NUMBERS // q.dim))
+    z, log_ratios, _ = weigh_widely(density, q, min(max(8 * count, 2**14), room))
     weights, k = pareto_smoothed(log_ratios)
     if not are_reliable(weights, k):
         message = f"Resampling is unreliable here (Pareto k is {k:.2f}). See result.diagnose()."

@@ -27,10 +27,10 @@ from pyro_laplace_vi import (
     PathwiseELBO,
     PoorFitWarning,
 )
+from pyro_laplace_vi.approx.nested.blocks import find_blocks
+from pyro_laplace_vi.approx.nested.table import Table
 from pyro_laplace_vi.gaussian.arrowhead import Arrowhead, corrected_factor
-from pyro_laplace_vi.nesting.structure import find_blocks
-from pyro_laplace_vi.nesting.table import Table
-from pyro_laplace_vi.target.target import Target
+from pyro_laplace_vi.model.density import Density
 from tests.fitting.test_accuracy import POSTERIORDB, needs_posteriordb
 from tests.guides.contract import GuideContract
 from tests.models import beta_binomial, fit, flat, make_target, poor_fit, train
@@ -313,8 +313,8 @@ def test_refining_beats_the_laplace_step_on_sparse_counts():
 
 @pytest.mark.usefixtures("float64")
 def test_the_number_of_model_runs_does_not_grow_with_the_groups(monkeypatch):
-    counts, traced = [], Target.traced
-    monkeypatch.setattr(Target, "traced", lambda self, x: counts.append(len(x)) or traced(self, x))
+    counts, traced = [], Density.traced
+    monkeypatch.setattr(Density, "traced", lambda self, x: counts.append(len(x)) or traced(self, x))
     totals = []
     for groups in (10, 1000):
         model, args = to_pyro(grouped.generated_radon(groups), torch.float64)

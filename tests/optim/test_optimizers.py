@@ -16,7 +16,7 @@ from pyro_laplace_vi import (
     NaturalQuasiNewton,
     PathwiseELBO,
 )
-from pyro_laplace_vi.optim.controls import Rate
+from pyro_laplace_vi.infer.controls import Rate
 from tests.models import as_normal, kl, regression, regression_data, regression_posterior, train
 
 

@@ -19,7 +19,7 @@ from pyro_laplace_vi import (
     ScoreELBO,
     Simulator,
 )
-from pyro_laplace_vi.results.importance import pareto_smoothed
+from pyro_laplace_vi.check.importance import pareto_smoothed
 from tests.fitting.test_accuracy import POSTERIORDB, needs_posteriordb
 from tests.fitting.test_black_box import decay, decay_model, numpy_decay
 from tests.guides.test_nested import centred

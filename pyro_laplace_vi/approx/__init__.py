@@ -1,0 +1,1 @@
+"""Approximations to a posterior, as immutable values. Nothing here calls Pyro."""

@@ -1,0 +1,1 @@
+"""How `fit` spends the runs of a simulator."""

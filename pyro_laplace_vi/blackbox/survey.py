@@ -1,0 +1,150 @@
+"""Looking for a simulator's other modes, on a ROM of the whole prior.
+
+Such a ROM is too rough to give a mode's height, but it shows where modes may be, at no cost. One
+real run at each of those places then improves the ROM just there. A place is dropped once the ROM
+has foreseen its run well enough to know that it lies far below the best mode.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..gaussian.draws import standard_normal
+from ..gaussian.families import LOG_2PI, FullGaussian, Gaussian
+from ..infer.descent import Report
+from ..infer.modes import ascend, by_gradients, by_values
+from ..model.misfit import is_misfit
+from ..roms.surrogate import Surrogate
+from ..seeding import new_seed, seeded
+from .local_search import LocalSearch, is_near
+from .rounds import Rounds
+
+# In the prior's sds. Runs that are nearer than this count as one, so that the cluster at a known
+# mode does not choose the ROM's hyperparameters.
+SPACING = 0.1
+# Unless the ROM misses less than this share of the outputs' spread, it gets so many prior draws.
+ACCURATE, PRIOR_RUNS = 0.05, 32
+MAX_ROUNDS = 5
+MOST_STARTS, FEWEST_STARTS = 32, 4
+SEARCH_WORK = 2**22
+# A mode this far below the best holds 5% as much mass.
+RIVAL_NATS = 3.0
+
+
+class Peak(NamedTuple):
+    """A mode of the ROM, with its Laplace approximation."""
+
+    q: Gaussian
+    log_joint: float
+
+    @property
+    def log_mass(self) -> float:
+        return self.log_joint + float(self.q.log_det) + self.q.dim * LOG_2PI / 2
+
+
+class Survey:
+    """Finds other modes, and follows those that may hold mass until real runs confirm them.
+
+    :param prior_runs: How many draws of the prior have been run already.
+    :param may_move: Whether a heavier mode replaces `best`, or only becomes its rival.
+    """
+
+    def __init__(
+        self, rounds: Rounds, best: LocalSearch, prior_runs: int, *, may_move: bool
+    ) -> None:
+        self.rounds, self.best, self.prior_runs, self.may_move = rounds, best, prior_runs, may_move
+        self.prior, self.rom = rounds.prior, Surrogate(rounds.density)
+        self.modes = [best]
+        self.dropped: list[Tensor] = []
+        self.followed: list[Tensor] = []
+        self.seed = new_seed()
+
+    @property
+    def rival(self) -> LocalSearch | None:
+        others = (mode for mode in self.modes if mode is not self.best)
+        return max(others, key=lambda mode: mode.log_mass, default=None)
+
+    @property
+    def bar(self) -> float:
+        """The least log mass that could matter, given the noise in one run."""
+        return self.best.log_mass - RIVAL_NATS - self.prior.dim**0.5
+
+    def steps(self) -> Iterator[Report]:
+        rounds = self.rounds
+        for count in range(2 * MAX_ROUNDS):
+            assert self.best.best_run is not None
+            # Data that the best mode cannot explain are a reason to look for twice as long.
+            effort = 2 if is_misfit(rounds.density, self.best.best_run) else 1
+            peaks = self._peaks()[: rounds.batch]
+            needed = 2 * rounds.dim + 2 if self.rom.error < ACCURATE else effort * PRIOR_RUNS
+            if (self.prior_runs >= needed and not peaks) or count >= effort * MAX_ROUNDS:
+                return
+            yield rounds.report(self.best)
+            # A mode that the first search has missed is likely to lie in the prior's tails.
+            x = self.prior.scaled(1.25).unwhiten(standard_normal(rounds.batch, self.prior.loc))
+            x = torch.cat([*(peak.q.loc[None] for peak in peaks), x])[: rounds.batch]
+            self.prior_runs += rounds.batch - len(peaks)
+            for peak, value in zip(peaks, rounds.run(x)[0].tolist()):
+                yield from self._judge(peak, value)
+
+    def _peaks(self) -> list[Peak]:
+        """The modes of a new ROM, highest first, less those that are known or settled."""
+        for rom, source in zip(self.rom.roms, self.rounds.surrogate.roms):
+            rom.batches = list(source.batches)
+        prior = self.prior
+        self.rom.train(prior, SPACING)
+        per_start = prior.dim if self.rounds.has_autograd else prior.dim**2
+        count = self.rom.density.plan.affordable(SEARCH_WORK // per_start, MOST_STARTS)
+        with seeded(self.seed):
+            starts = prior.scaled(1.5).unwhiten(
+                standard_normal(max(count, FEWEST_STARTS), prior.loc)
+            )
+        known = [mode.q for mode in self.modes]
+        # A known mode lies a little elsewhere on this ROM.
+        known += [peak.q for peak in self._climb(torch.stack([q.loc for q in known]))]
+        found = []
+        for peak in self._climb(starts):
+            z = prior.whiten(peak.q.loc)
+            # The run that dropped a place may itself show the ROM a high mode beside it.
+            settled = self.followed + self.dropped * (peak.log_mass < self.bar)
+            is_settled = any((z - other).norm() < 3 * SPACING for other in settled)
+            is_known = any(_is_same_mode(peak.q, q) for q in known)
+            if not (is_settled or is_known) and is_near(prior.scaled(1.25), peak.q.loc):
+                found.append(peak)
+                known.append(peak.q)
+        return found
+
+    def _climb(self, starts: Tensor) -> list[Peak]:
+        measure = by_gradients if self.rounds.has_autograd else by_values
+        ends = ascend(self.rom.density, starts, measure, every=True).ends
+        return [Peak(FullGaussian.from_root(e.loc, e.root), float(e.log_joint)) for e in ends]
+
+    def _judge(self, peak: Peak, real: float) -> Iterator[Report]:
+        """Given the real log joint at a peak: follow it, drop it, or leave it to the next ROM."""
+        surprise, shortfall = real - peak.log_joint, self.bar - peak.log_mass
+        z = self.prior.whiten(peak.q.loc)
+        if surprise > shortfall:
+            self.followed.append(z)
+            yield from self._follow(type(self.prior).from_root(peak.q.loc, peak.q.factor))
+        elif real == -torch.inf or 4 * abs(surprise) < shortfall:
+            self.dropped.append(z)
+
+    def _follow(self, start: Gaussian) -> Iterator[Report]:
+        """Search from here, unless that leads to a known mode or to one with too little mass."""
+        rounds = self.rounds
+        local = rounds.search_from(start)
+        while not local.has_ended:
+            if local.is_hopeless(self.bar) or any(_is_same_mode(local.q, m.q) for m in self.modes):
+                return
+            yield rounds.report(self.best)
+            rounds.advance([local])
+        if local.best_run is not None and not any(_is_same_mode(local.q, m.q) for m in self.modes):
+            self.modes.append(local)
+            if self.may_move and local.log_mass > self.best.log_mass:
+                self.best = local
+
+
+def _is_same_mode(q: Gaussian, other: Gaussian) -> bool:
+    return is_near(q, other.loc) or is_near(other, q.loc)

@@ -1,0 +1,1 @@
+"""Checking an approximation against the posterior."""

@@ -1,0 +1,69 @@
+"""How far the posterior's means and sds are from the guide's, by importance weights."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..infer.stopping import MAX_SHIFT
+from ..pyro_api.guides.base import BaseGuide
+from .importance import Weighted, pareto_smoothed
+
+FEW_DRAWS = 128
+
+
+class Comparison:
+    """`own` are draws from the guide, and `wide` reach its tails better if that costs no runs."""
+
+    def __init__(self, guide: BaseGuide, own: Weighted, wide: Weighted, tolerance: float) -> None:
+        self.tolerance, self.max_shift = tolerance, MAX_SHIFT * tolerance
+        self.guide, self.own, self.wide = guide, own, wide
+        self.count = len(own.z)
+        self.wide_weights, self.wide_k = pareto_smoothed(wide.log_ratios)
+
+    @property
+    def is_far(self) -> bool:
+        return self.largest_shift[0] > self.max_shift + 2 * self._noise
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether more draws are unlikely to change `is_far`."""
+        if self.count < FEW_DRAWS:  # Weights can shift nothing by more than their own spread.
+            return bool(self.own.log_ratios.std() < self.max_shift)
+        return not -self._noise <= self.largest_shift[0] - self.max_shift <= 4 * self._noise
+
+    @property
+    def draws_owed(self) -> int:
+        """How many draws an unclear answer deserves, whatever they cost."""
+        return 4 * FEW_DRAWS if self.largest_shift[0] > self.max_shift else FEW_DRAWS
+
+    @property
+    def _noise(self) -> float:
+        return max(self.count, 1) ** -0.5
+
+    @cached_property
+    def largest_shift(self) -> tuple[float, str]:
+        """How far any mean or log sd that the user sees is off, and at which site.
+
+        The guide's moments come from the same draws as the posterior's, so most noise cancels.
+        """
+        own, true = pareto_smoothed(self.wide.guide_log_ratios)[0], self.wide_weights
+        sizes = [
+            (float(shifts(values.reshape(self.count, -1), own[:, None], true[:, None]).max()), name)
+            for name, values in self.guide.core_values(self.wide.z).items()
+            if values.numel()
+        ]
+        return max(sizes, default=(0.0, ""))
+
+
+def shifts(values: Tensor, own: Tensor, true: Tensor) -> Tensor:
+    """How far the mean, in sds, or the log sd of each column moves between two sets of weights."""
+    (mean, sd), (true_mean, true_sd) = _moments(values, own), _moments(values, true)
+    sizes = ((true_mean - mean) / sd).abs().maximum((true_sd / sd).log().abs())
+    return sizes.nan_to_num(torch.inf).where((values != values[0]).any(0), 0.0)
+
+
+def _moments(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    values = values.where(weights > 0, 0.0)  # A far draw may have overflowed.
+    mean = (weights * values).sum(0)
+    return mean, (weights * (values - mean).square()).sum(0).sqrt()

@@ -1,1 +1,0 @@
-"""Estimators of the ELBO and its derivatives, as Pyro losses."""

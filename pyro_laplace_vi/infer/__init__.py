@@ -1,0 +1,1 @@
+"""Optimising an approximation: its start, one step, and when to stop."""

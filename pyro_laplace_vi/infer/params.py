@@ -1,0 +1,51 @@
+"""Units for the model's own params, so that they can move with the guide."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..model.density import Density
+
+# Up to this many numbers, each has a scale of its own. Past it, each tensor has one.
+MAX_SEPARATE = 64
+# Where the density is nearly linear in a param, its gradient is held to this many units.
+MAX_WHITENED_GRADIENT = 100.0
+
+
+def param_scales(density: Density, x: Tensor) -> Tensor:
+    """How far each param can move before the mean log joint over `x` curves by half a nat."""
+    leaves = [leaf for name, leaf in density.params.items() if name not in density.extra_params]
+    # A guide's own are already in units of its sds.
+    units = x.new_ones(sum(leaf.numel() for leaf in density.extra_params.values()))
+    return torch.cat([_measured(density, x, leaves), units]) if leaves else units
+
+
+def _measured(density: Density, x: Tensor, leaves: list[Tensor]) -> Tensor:
+    with torch.enable_grad():
+        values = density.traced(x)
+        gradient = _flat_gradient(values[values.isfinite()].mean(), leaves, create_graph=True)
+        sizes = [leaf.numel() for leaf in leaves]
+        owners = torch.arange(len(gradient))
+        if len(gradient) > MAX_SEPARATE:
+            owners = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+        curvature = (gradient.detach() / MAX_WHITENED_GRADIENT).square()
+        for owner in owners.unique() if gradient.requires_grad else ():
+            block = (owners == owner).to(gradient.device)
+            probe = block * torch.randn_like(gradient).sign()
+            try:
+                second_derivative = (
+                    _flat_gradient(gradient @ probe, leaves, retain_graph=True) @ probe
+                )
+            except RuntimeError:  # The model has no second derivatives.
+                second_derivative = block.sum()
+            curvature[block] = (second_derivative.abs() / block.sum()).maximum(
+                curvature[block].mean()
+            )
+    return torch.where(curvature > 0, curvature.rsqrt(), 1.0).clamp(min=1e-150)
+
+
+def _flat_gradient(value: Tensor, leaves: list[Tensor], **options: Any) -> Tensor:
+    value = value + 0 * leaves[0].sum()  # The value may not depend on any of them.
+    parts = torch.autograd.grad(value, leaves, materialize_grads=True, **options)
+    return torch.cat([part.flatten() for part in parts]).double()

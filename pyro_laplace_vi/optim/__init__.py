@@ -1,1 +1,0 @@
-"""Optimisers: a direction proposes a step, and a control sizes and takes it."""

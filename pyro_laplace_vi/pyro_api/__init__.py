@@ -1,0 +1,1 @@
+"""The guides, losses and optimisers that let Pyro drive `approx` and `infer`."""
