@@ -5,13 +5,11 @@ from .driver import fit
 from .errors import CheckpointError, ConvergenceWarning, ModelError, PoorFitWarning, SimulatorError
 from .fitting.history import Step
 from .gaussian.corrections import diagonal_dominance
-from .infer.estimators.multifidelity import MultifidelityELBO
-from .infer.estimators.pathwise import PathwiseELBO
-from .infer.estimators.score import ScoreELBO
 from .infer.status import Status
 from .pyro_api.guides.gaussian import AutoFullCovariance, AutoMeanField
 from .pyro_api.guides.laplace import AutoLaplaceFamily
 from .pyro_api.guides.nested import AutoNestedLaplace
+from .pyro_api.losses import MultifidelityELBO, PathwiseELBO, ScoreELBO
 from .pyro_api.optimizers import NaturalAdam, NaturalGradient, NaturalNewton, NaturalQuasiNewton
 from .results.loading import load
 from .results.result import Result

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from copy import deepcopy
+from copy import copy, deepcopy
 from typing import Any, Never
 from weakref import WeakSet
 
@@ -12,28 +12,29 @@ import pyro
 import torch
 from pyro.infer import ELBO
 from pyro.optim import PyroOptim
-from torch.utils._pytree import tree_map
 
+from .approx.nested.posterior import Unsound
 from .check.check import Check
 from .errors import ConvergenceWarning, PoorFitWarning, require_positive
-from .fitting.analysis import prepare
+from .fitting.analysis import analyse
 from .fitting.checkpoint import Checkpoint
-from .fitting.history import History
 from .fitting.identity import describe
 from .fitting.optimisation import Ending, Optimisation
-from .fitting.routes import Route, Unsound
-from .fitting.settings import Callback, Settings
+from .fitting.problem import Callback, Problem, Settings
 from .gaussian.families import Gaussian
-from .infer.estimators.base import BatchedELBO
-from .infer.estimators.score import ScoreELBO
+from .infer.estimators.base import Estimator
+from .infer.estimators.score import ScoreEstimator
 from .infer.status import EXPLANATIONS, Status
 from .model.data import private_copy
-from .model.density import OutputsChanged
 from .model.handlers import refuse_enclosing_handlers
+from .model.joint import OutputsChanged
+from .model.misfit import is_misfit
 from .model.program import Model, Program
 from .model.threads import threads_for
+from .private_api import tree_map
 from .pyro_api.guides.base import BaseGuide
 from .pyro_api.guides.gaussian import MAX_DENSE_DIM
+from .results.fitted_model import FittedModel
 from .results.result import Result
 from .seeding import PROCESS_LOCK, new_seed, seeded
 from .simulators.ledger import Ledger, OutOfRuns
@@ -88,8 +89,9 @@ def fit(
             "guide=AutoFullCovariance(model), or train other guides in a pyro.infer.SVI loop."
         )
     require_positive(tolerance=tolerance, max_steps=max_steps, max_runs=max_runs)
-    loss = deepcopy(loss) if isinstance(loss, BatchedELBO) else loss  # Ours learn as they go.
-    settings = Settings(loss, optim, tolerance, max_steps, callback, progress)
+    # Losses and optimisers learn as they go, so the fit works on copies.
+    loss = deepcopy(loss) if isinstance(loss, Estimator) else copy(loss)
+    settings = Settings(loss, deepcopy(optim), tolerance, max_steps, callback, progress)
     with _open_fit(checkpoint, max_runs, seed) as ledger:
         for earlier in _results:
             if guide is not None and earlier.guide is guide:
@@ -110,61 +112,67 @@ def _run_stages(
     program: Program, guide: BaseGuide | None, settings: Settings, ledger: Ledger
 ) -> Result:
     """Analyse, optimise, wrap and check. Go round again from any far heavier mode."""
-    sampling_seed = new_seed()
+    seed = new_seed()
     may_move = guide is None or (guide.prototype_trace is None and not guide.has_given_start)
-    route, optimisation, ending = _analyse_and_optimise(program, guide, settings, ledger, may_move)
-    for moves_left in range(MAX_MOVES if may_move else 0, -1, -1):
-        result = _wrap(route, optimisation.history, ending, sampling_seed)
+    optimisation, ending = _analyse_and_optimise(program, guide, settings, ledger, may_move)
+    for moves in range(MAX_MOVES + 1):
+        result = _wrap(optimisation, ending, seed, has_moved=moves > 0)
         heavier = _check(result)
-        if heavier is None or not moves_left:
+        if heavier is None or not may_move or moves == MAX_MOVES:
             break
-        route = route.from_mode(heavier)
-        ending = optimisation.follow(route)
+        optimisation.move_to(heavier)
+        ending = optimisation.run()
     return result
 
 
 def _analyse_and_optimise(
     program: Program, guide: BaseGuide | None, settings: Settings, ledger: Ledger, explore: bool
-) -> tuple[Route, Optimisation, Ending]:
+) -> tuple[Optimisation, Ending]:
     """The first steps can show the analysis to be wrong, in two ways. It is then made again."""
-    may_nest = not isinstance(settings.loss, ScoreELBO)  # That loss takes no second derivatives.
+    may_nest = not isinstance(settings.loss, ScoreEstimator)  # It takes no second derivatives.
     may_reshape = guide is None or guide.prototype_trace is None
     while True:
-        route = Route(*prepare(program, guide, may_nest=may_nest), settings, explore)
-        optimisation = Optimisation(History(route.guide, ledger), settings)
+        analysis = analyse(program, guide, may_nest=may_nest)
+        start = analysis.guide.read().on(analysis.joint)
         try:
-            if isinstance(ledger, Checkpoint):
-                ledger.resume(route, optimisation.history)
-            return route, optimisation, optimisation.follow(route)
+            optimisation = Optimisation(Problem(analysis, settings, start, explore), ledger)
+            return optimisation, optimisation.run()
         except Unsound:  # The groups do not hold near the posterior.
-            if guide is not None or route.density.layout.dim > MAX_DENSE_DIM:
+            if guide is not None or analysis.joint.layout.dim > MAX_DENSE_DIM:
                 raise
             may_nest = False
         except OutputsChanged:  # The very first run was cut short, and the model did not notice.
             if not may_reshape:
                 raise
-            may_reshape, route.guide.prototype_trace = False, None
+            may_reshape, analysis.guide.prototype_trace = False, None
             ledger.start_over()
 
 
-def _wrap(route: Route, history: History, ending: Ending, seed: int) -> Result:
-    guide, ledger = route.guide, history.ledger
-    check = Check(route.density, route.origin, route.tolerance, *route.stand_ins(), route.rival())
+def _wrap(optimisation: Optimisation, ending: Ending, seed: int, has_moved: bool) -> Result:
+    problem, history = optimisation.problem, optimisation.history
+    (guide, joint, choice, _), ledger, last = problem.analysis, history.ledger, history.last
+    posterior, misfit, description = last.posterior, False, None
     if ending.status is not Status.INTERRUPTED:
-        with suppress(KeyboardInterrupt, OutOfRuns), threads_for(route.density):
-            guide.finish()
-            check.is_misfit = ending.status is Status.CONVERGED and route.is_misfit()
+        with suppress(KeyboardInterrupt, OutOfRuns), threads_for(joint):
+            guide.adopt(posterior := posterior.completed(joint))
+            if ending.status is Status.CONVERGED and last.paid.best_run is not None:
+                misfit = is_misfit(joint, last.paid.best_run)
             if not ledger.counts_evaluations:
-                check.description = describe(route.density, guide)
-    explanation = EXPLANATIONS[ending.status].format(site=guide.core.layout.site_of(ending.culprit))
-    message = explanation + ledger.failures()
-    return Result(guide, ending.status, message, route.reason, history.steps, ledger, check, seed)
+                description = describe(joint, posterior.centre)
+    site = posterior.marginal(joint).layout.site_of(ending.culprit)
+    message = EXPLANATIONS[ending.status].format(site=site) + ledger.failures()
+    move = "It began again from a heavier mode than the first that it found." * has_moved
+    outcome = guide, ending.status, message, " ".join(filter(None, [choice, last.method, move]))
+    check = Check(joint, problem.start.gaussian, problem.tolerance, last.paid, misfit)
+    return Result(
+        *outcome, history.steps, posterior, FittedModel.of(joint, description), ledger, check, seed
+    )
 
 
 def _check(result: Result) -> Gaussian | None:
     """Diagnose a converged fit. Returns a far heavier mode, if the check finds one."""
     with suppress(KeyboardInterrupt), Ledger().open():  # The check counts its own evaluations.
-        return result.check_quickly() if result.converged else None
+        return result.check_quickly().heavier_mode if result.converged else None
     return None
 
 

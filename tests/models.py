@@ -8,8 +8,8 @@ from pyro.infer.autoguide import init_to_median
 
 import pyro_laplace_vi
 from pyro_laplace_vi.gaussian.families import DiagonalGaussian, FullGaussian
-from pyro_laplace_vi.model.density import Density
 from pyro_laplace_vi.model.inspection import inspect
+from pyro_laplace_vi.model.joint import Joint
 from pyro_laplace_vi.model.program import Program
 
 FAMILIES = [FullGaussian, DiagonalGaussian]
@@ -75,7 +75,7 @@ def kl(guide, reference):
 
 def make_target(model, *args):
     program = Program(model, args)
-    return Density(program, *inspect(program, init_to_median))
+    return Joint.of(program, *inspect(program, init_to_median))
 
 
 def random_gaussian(family, dim, scale=0.5):

@@ -18,6 +18,7 @@ from pyro_laplace_vi.gaussian.corrections import covariance_factor
 from pyro_laplace_vi.gaussian.families import FullGaussian, Gaussian
 from pyro_laplace_vi.model.density import Density
 from pyro_laplace_vi.model.information import Information
+from pyro_laplace_vi.model.joint import Joint
 from pyro_laplace_vi.model.program import Program
 
 NUM_DRAWS = 4096
@@ -29,7 +30,7 @@ def rows(root: Path) -> Iterator[Record]:
         model, args, _ = load_posterior(root, name)
         guide = fresh_fit(model, args, 0, AutoLaplaceFamily).guide
         ours = guide.gaussian()
-        target = Density(Program(model, args, {}), guide.layout, ours.loc)
+        target = Joint.of(Program(model, args, {}), guide.layout, ours.loc)
         mode = _mode(target, ours)
         # Pyro's guide freezes garch's moving support, so there the same Laplace Gaussian is built
         # on our target.

@@ -73,6 +73,6 @@ def _train(args: Args, seed: int) -> dict[str, Moments]:
         svi.step(*args)
     # Calling the guide would give only a minibatch of the groups.
     with torch.no_grad():
-        points = guide.draw(standard_normal(NUM_DRAWS, guide.centre()))
+        points = guide.posterior().draw(standard_normal(NUM_DRAWS, guide.centre()))
     names = list(guide.layout.sites)
     return site_moments(site_values(Program(radon, args, {}), guide.layout, points, names))

@@ -6,15 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..approx.posterior import Posterior
 from ..gaussian.draws import standard_normal
 from ..gaussian.families import Gaussian
-from ..infer.descent import Report, descend
-from ..infer.estimators.multifidelity import MultifidelityELBO
+from ..infer.descent import Report, descend_by_values
+from ..infer.estimators.multifidelity import MultifidelityEstimator
 from ..infer.status import Status
-from ..infer.stopping import AveragedDraws
-from ..model.density import Density
-from ..pyro_api.guides.base import BaseGuide
-from ..pyro_api.optimizers import NaturalNewton
+from ..infer.step import NEWTON
+from ..model.joint import Joint
 from ..roms.surrogate import Runs, Surrogate
 from .local_search import LocalSearch, level_of, survivors
 from .rounds import Rounds, some_runs, whole_batches
@@ -50,26 +49,22 @@ class Search:
 
     def __init__(
         self,
-        guide: BaseGuide,
-        density: Density,
+        start: Posterior,
+        joint: Joint,
         tolerance: float,
         *,
         explore: bool,
         resumes: bool,
         inherits_runs: bool,
     ) -> None:
-        self.rounds = Rounds(guide, density, tolerance)
+        self.rounds = Rounds(start, joint, tolerance)
         self.explore, self.resumes, self.inherits_runs = explore, resumes, inherits_runs
         self.is_informed, self.prior_runs = True, 0
-        self.fallback: MultifidelityELBO | None = None
-        self.best: LocalSearch | None = None
-        self.rival: LocalSearch | None = None
-        """The heaviest other mode that real runs have confirmed."""
         if inherits_runs:
             self.rounds.surrogate.inherit()
 
     def steps(self) -> Iterator[Report]:
-        rounds = self.rounds
+        rounds, rival = self.rounds, None
         best = yield from self._race(self._starts())
         is_smooth = rounds.is_smooth(best)
         while is_smooth and not best.has_ended:
@@ -78,11 +73,13 @@ class Search:
         if is_smooth and self.is_informed and best.best_run is not None:
             survey = Survey(rounds, best, self.prior_runs, may_move=self.explore)
             yield from survey.steps()
-            best, self.rival = survey.best, survey.rival
+            best, rival = survey.best, survey.rival
             rounds.surrogate.train(best.q)
         if is_smooth and best.has_converged:
-            self.best = best
-            yield rounds.report(best, Status.CONVERGED if self.is_informed else Status.UNINFORMED)
+            report = rounds.report(
+                best, Status.CONVERGED if self.is_informed else Status.UNINFORMED
+            )
+            yield report._replace(paid=report.paid._replace(best_run=best.best_run, rival=rival))
         else:
             yield from self._without_trust_in_the_rom(best.q)
 
@@ -111,8 +108,8 @@ class Search:
         return [local]
 
     def _screen(self, wide: Gaussian, count: int) -> Screen:
-        """Run at draws from `wide`. If few have a density, close in on the guide's own start."""
-        rounds, density, centre = self.rounds, self.rounds.density, self.rounds.origin.loc
+        """Run at draws from `wide`. If few have a joint, close in on the guide's own start."""
+        rounds, joint, centre = self.rounds, self.rounds.joint, self.rounds.origin.loc
         narrower = (type(wide)(centre, by * wide.factor) for by in (0.1, 1e-2, 1e-4, 1e-6))
         for q in (wide, *narrower):
             x = q.unwhiten(standard_normal(count, q.loc))
@@ -122,9 +119,9 @@ class Search:
                 # The runs of an earlier search lie in clusters, where any ROM looks accurate.
                 rounds.surrogate.train(q, SPACING if self.inherits_runs and self.explore else 0.0)
                 swapped = torch.cat([x[: len(rows)], rows.roll(1, 0)[:, q.dim :]], -1)
-                influence = (values - density.log_joint(swapped)).abs().nan_to_num(0.0, 1e9)
+                influence = (values - joint.log_joint(swapped)).abs().nan_to_num(0.0, 1e9)
                 return Screen(q, x[: len(rows)], values, runs, float(influence[valid].max()))
-        density.explain(x[int(values.argmin())], "near any start tried")
+        joint.explain(x[int(values.argmin())], "near any start tried")
 
     def _first_lap(self, wide: Gaussian, screens: list[Screen]) -> list[LocalSearch]:
         """Linearise the simulators at many screened points, and see what each one promises."""
@@ -138,9 +135,8 @@ class Search:
         for _, point, runs in sorted(starts, key=lambda start: -start[0])[: FIELD[0]]:
             # Each learns from its own runs: a ROM of all would pull every search to their average.
             q = type(wide)(point, START_WIDTH * wide.factor)
-            searches.append(rounds.search_from(q, Surrogate(rounds.density)))
+            searches.append(rounds.search_from(q, Surrogate(rounds.joint)))
             searches[-1].surrogate.add(runs)
-        rounds.guide.move_to(searches[0].q)
         z = wide.loc.new_zeros(rounds.dim, wide.dim)
         directions = torch.randn(int((~rounds.free).sum()), rounds.dim).to(z)
         z[:, ~rounds.free] = rounds.dim**0.5 * torch.linalg.qr(directions).Q.T
@@ -165,8 +161,11 @@ class Search:
     def _without_trust_in_the_rom(self, q: Gaussian) -> Iterator[Report]:
         """The ROM cannot be made accurate, so go on with it as a mere control variate."""
         rounds = self.rounds
-        loss = self.fallback = MultifidelityELBO(4 * rounds.batch, 16 * rounds.batch)
-        loss.surrogate = rounds.surrogate
-        rounds.guide.move_to(q)
-        rule = AveragedDraws(loss, q, rounds.tolerance, may_grow=True)
-        return descend(rounds.guide, rounds.density, loss, NaturalNewton(), rule, rounds.origin)
+        estimator = MultifidelityEstimator(4 * rounds.batch, 16 * rounds.batch)
+        estimator.surrogate, start = rounds.surrogate, rounds.start.moved_to(q, rounds.joint)
+        for report in descend_by_values(
+            start, rounds.joint, estimator, NEWTON, rounds.tolerance, rounds.origin, may_grow=True
+        ):
+            yield report._replace(
+                method="No ROM became accurate, so it went on by multifidelity VI."
+            )

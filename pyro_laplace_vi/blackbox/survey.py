@@ -6,15 +6,16 @@ has foreseen its run well enough to know that it lies far below the best mode.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .. import budget
 from ..gaussian.draws import standard_normal
-from ..gaussian.families import LOG_2PI, FullGaussian, Gaussian
+from ..gaussian.families import Gaussian
+from ..gaussian.paths import furthest
 from ..infer.descent import Report
-from ..infer.modes import ascend, by_gradients, by_values
+from ..infer.modes import RIVAL_NATS, Mode, find_modes, is_same_mode
 from ..model.misfit import is_misfit
 from ..roms.surrogate import Surrogate
 from ..seeding import new_seed, seeded
@@ -28,20 +29,6 @@ SPACING = 0.1
 ACCURATE, PRIOR_RUNS = 0.05, 32
 MAX_ROUNDS = 5
 MOST_STARTS, FEWEST_STARTS = 32, 4
-SEARCH_WORK = 2**22
-# A mode this far below the best holds 5% as much mass.
-RIVAL_NATS = 3.0
-
-
-class Peak(NamedTuple):
-    """A mode of the ROM, with its Laplace approximation."""
-
-    q: Gaussian
-    log_joint: float
-
-    @property
-    def log_mass(self) -> float:
-        return self.log_joint + float(self.q.log_det) + self.q.dim * LOG_2PI / 2
 
 
 class Survey:
@@ -55,16 +42,19 @@ class Survey:
         self, rounds: Rounds, best: LocalSearch, prior_runs: int, *, may_move: bool
     ) -> None:
         self.rounds, self.best, self.prior_runs, self.may_move = rounds, best, prior_runs, may_move
-        self.prior, self.rom = rounds.prior, Surrogate(rounds.density)
+        self.prior, self.rom = rounds.prior, Surrogate(rounds.joint)
         self.modes = [best]
         self.dropped: list[Tensor] = []
         self.followed: list[Tensor] = []
         self.seed = new_seed()
 
     @property
-    def rival(self) -> LocalSearch | None:
+    def rival(self) -> tuple[float, str] | None:
+        """The log mass of the heaviest other mode, and the site where it differs most."""
         others = (mode for mode in self.modes if mode is not self.best)
-        return max(others, key=lambda mode: mode.log_mass, default=None)
+        if (other := max(others, key=lambda mode: mode.log_mass, default=None)) is None:
+            return None
+        return other.log_mass, self.rounds.joint.layout.site_of(furthest(self.best.answer, other.q))
 
     @property
     def bar(self) -> float:
@@ -76,7 +66,7 @@ class Survey:
         for count in range(2 * MAX_ROUNDS):
             assert self.best.best_run is not None
             # Data that the best mode cannot explain are a reason to look for twice as long.
-            effort = 2 if is_misfit(rounds.density, self.best.best_run) else 1
+            effort = 2 if is_misfit(rounds.joint, self.best.best_run) else 1
             peaks = self._peaks()[: rounds.batch]
             needed = 2 * rounds.dim + 2 if self.rom.error < ACCURATE else effort * PRIOR_RUNS
             if (self.prior_runs >= needed and not peaks) or count >= effort * MAX_ROUNDS:
@@ -84,50 +74,52 @@ class Survey:
             yield rounds.report(self.best)
             # A mode that the first search has missed is likely to lie in the prior's tails.
             x = self.prior.scaled(1.25).unwhiten(standard_normal(rounds.batch, self.prior.loc))
-            x = torch.cat([*(peak.q.loc[None] for peak in peaks), x])[: rounds.batch]
+            x = torch.cat([*(peak.gaussian.loc[None] for peak in peaks), x])[: rounds.batch]
             self.prior_runs += rounds.batch - len(peaks)
             for peak, value in zip(peaks, rounds.run(x)[0].tolist()):
                 yield from self._judge(peak, value)
 
-    def _peaks(self) -> list[Peak]:
+    def _peaks(self) -> list[Mode]:
         """The modes of a new ROM, highest first, less those that are known or settled."""
         for rom, source in zip(self.rom.roms, self.rounds.surrogate.roms):
             rom.batches = list(source.batches)
         prior = self.prior
         self.rom.train(prior, SPACING)
         per_start = prior.dim if self.rounds.has_autograd else prior.dim**2
-        count = self.rom.density.plan.affordable(SEARCH_WORK // per_start, MOST_STARTS)
+        count = self.rom.joint.plan.affordable(budget.STAGE_WORK // 4 // per_start, MOST_STARTS)
         with seeded(self.seed):
             starts = prior.scaled(1.5).unwhiten(
                 standard_normal(max(count, FEWEST_STARTS), prior.loc)
             )
         known = [mode.q for mode in self.modes]
         # A known mode lies a little elsewhere on this ROM.
-        known += [peak.q for peak in self._climb(torch.stack([q.loc for q in known]))]
+        known += [peak.gaussian for peak in self._climb(torch.stack([q.loc for q in known]))]
         found = []
         for peak in self._climb(starts):
-            z = prior.whiten(peak.q.loc)
+            z = prior.whiten(peak.gaussian.loc)
             # The run that dropped a place may itself show the ROM a high mode beside it.
             settled = self.followed + self.dropped * (peak.log_mass < self.bar)
             is_settled = any((z - other).norm() < 3 * SPACING for other in settled)
-            is_known = any(_is_same_mode(peak.q, q) for q in known)
-            if not (is_settled or is_known) and is_near(prior.scaled(1.25), peak.q.loc):
+            is_known = any(is_same_mode(peak.gaussian, q) for q in known)
+            if not (is_settled or is_known) and is_near(prior.scaled(1.25), peak.gaussian.loc):
                 found.append(peak)
-                known.append(peak.q)
+                known.append(peak.gaussian)
         return found
 
-    def _climb(self, starts: Tensor) -> list[Peak]:
-        measure = by_gradients if self.rounds.has_autograd else by_values
-        ends = ascend(self.rom.density, starts, measure, every=True).ends
-        return [Peak(FullGaussian.from_root(e.loc, e.root), float(e.log_joint)) for e in ends]
+    def _climb(self, starts: Tensor) -> list[Mode]:
+        return find_modes(
+            self.rom.joint, starts, gradients=self.rounds.has_autograd, every=True
+        ).modes
 
-    def _judge(self, peak: Peak, real: float) -> Iterator[Report]:
+    def _judge(self, peak: Mode, real: float) -> Iterator[Report]:
         """Given the real log joint at a peak: follow it, drop it, or leave it to the next ROM."""
         surprise, shortfall = real - peak.log_joint, self.bar - peak.log_mass
-        z = self.prior.whiten(peak.q.loc)
+        z = self.prior.whiten(peak.gaussian.loc)
         if surprise > shortfall:
             self.followed.append(z)
-            yield from self._follow(type(self.prior).from_root(peak.q.loc, peak.q.factor))
+            yield from self._follow(
+                type(self.prior).from_root(peak.gaussian.loc, peak.gaussian.factor)
+            )
         elif real == -torch.inf or 4 * abs(surprise) < shortfall:
             self.dropped.append(z)
 
@@ -136,15 +128,11 @@ class Survey:
         rounds = self.rounds
         local = rounds.search_from(start)
         while not local.has_ended:
-            if local.is_hopeless(self.bar) or any(_is_same_mode(local.q, m.q) for m in self.modes):
+            if local.is_hopeless(self.bar) or any(is_same_mode(local.q, m.q) for m in self.modes):
                 return
             yield rounds.report(self.best)
             rounds.advance([local])
-        if local.best_run is not None and not any(_is_same_mode(local.q, m.q) for m in self.modes):
+        if local.best_run is not None and not any(is_same_mode(local.q, m.q) for m in self.modes):
             self.modes.append(local)
             if self.may_move and local.log_mass > self.best.log_mass:
                 self.best = local
-
-
-def _is_same_mode(q: Gaussian, other: Gaussian) -> bool:
-    return is_near(q, other.loc) or is_near(other, q.loc)

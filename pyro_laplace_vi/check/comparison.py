@@ -1,12 +1,12 @@
 """How far the posterior's means and sds are from the guide's, by importance weights."""
 
+import math
 from functools import cached_property
 
-import torch
-from torch import Tensor
-
-from ..infer.stopping import MAX_SHIFT
-from ..pyro_api.guides.base import BaseGuide
+from ..approx.posterior import Posterior
+from ..gaussian.moments import moment_shifts
+from ..model.joint import Joint
+from ..tolerance import WARNING_SHARE
 from .importance import Weighted, pareto_smoothed
 
 FEW_DRAWS = 128
@@ -15,11 +15,18 @@ FEW_DRAWS = 128
 class Comparison:
     """`own` are draws from the guide, and `wide` reach its tails better if that costs no runs."""
 
-    def __init__(self, guide: BaseGuide, own: Weighted, wide: Weighted, tolerance: float) -> None:
-        self.tolerance, self.max_shift = tolerance, MAX_SHIFT * tolerance
-        self.guide, self.own, self.wide = guide, own, wide
+    def __init__(
+        self, posterior: Posterior, joint: Joint, own: Weighted, wide: Weighted, tolerance: float
+    ) -> None:
+        self.tolerance, self.max_shift = tolerance, WARNING_SHARE * tolerance
+        self.posterior, self.joint, self.own, self.wide = posterior, joint, own, wide
         self.count = len(own.z)
         self.wide_weights, self.wide_k = pareto_smoothed(wide.log_ratios)
+
+    @property
+    def log_evidence(self) -> float:
+        ratios = self.own.log_ratios
+        return float(ratios[ratios.isfinite()].logsumexp(0)) - math.log(max(self.count, 1))
 
     @property
     def is_far(self) -> bool:
@@ -49,21 +56,13 @@ class Comparison:
         """
         own, true = pareto_smoothed(self.wide.guide_log_ratios)[0], self.wide_weights
         sizes = [
-            (float(shifts(values.reshape(self.count, -1), own[:, None], true[:, None]).max()), name)
-            for name, values in self.guide.core_values(self.wide.z).items()
+            (
+                float(
+                    moment_shifts(values.reshape(self.count, -1), own[:, None], true[:, None]).max()
+                ),
+                name,
+            )
+            for name, values in self.posterior.global_values(self.joint, self.wide.z).items()
             if values.numel()
         ]
         return max(sizes, default=(0.0, ""))
-
-
-def shifts(values: Tensor, own: Tensor, true: Tensor) -> Tensor:
-    """How far the mean, in sds, or the log sd of each column moves between two sets of weights."""
-    (mean, sd), (true_mean, true_sd) = _moments(values, own), _moments(values, true)
-    sizes = ((true_mean - mean) / sd).abs().maximum((true_sd / sd).log().abs())
-    return sizes.nan_to_num(torch.inf).where((values != values[0]).any(0), 0.0)
-
-
-def _moments(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    values = values.where(weights > 0, 0.0)  # A far draw may have overflowed.
-    mean = (weights * values).sum(0)
-    return mean, (weights * (values - mean).square()).sum(0).sqrt()

@@ -3,17 +3,15 @@
 import math
 from dataclasses import dataclass
 from html import escape
+from typing import NamedTuple
 
-from ..pyro_api.guides.base import BaseGuide
-from ..pyro_api.guides.gaussian import AutoMeanField
-from ..pyro_api.guides.nested import AutoNestedLaplace
-from .comparison import Comparison
+from ..approx.posterior import LocalFit
+from ..gaussian.families import DiagonalGaussian, Gaussian
+from ..infer.modes import RIVAL_NATS
+from .comparison import FEW_DRAWS, Comparison
 from .importance import MAX_PARETO_K, are_reliable, effective_size, pareto_smoothed
-from .local_fit import LocalFit
 from .other_modes import OtherMode
 
-# Another mode counts if it may hold more than 5% as much mass.
-MIN_LOG_MASS_RATIO = -3.0
 # The most variance in the log ratio that each group of locals may add.
 MAX_GROUP_VARIANCE = 0.3
 # The most that any local's mean, in sds, or log sd may be off given the globals, in tolerances.
@@ -21,7 +19,6 @@ MAX_LOCAL_SHIFT = 1.5
 # A gap, divided by the root of the number of groups, is about the globals' bias in sds. It is a
 # rough figure, so it may reach this many tolerances.
 MAX_GAP = 2.0
-MIN_DRAWS = 100
 
 _RESAMPLE = "Pass resample=True to sample and summary, which corrects all but the far tails."
 _NUTS = "hand the fit to NUTS with NeuTraReparam(result.guide)"
@@ -56,29 +53,38 @@ class Diagnosis:
         return "".join(f"<p>{escape(line)}</p>" for line in str(self).splitlines())
 
 
-def judge(
-    comparison: Comparison,
-    converged: bool,
-    message: str,
-    other_mode: OtherMode | None,
-    locals_: LocalFit,
-    is_misfit: bool,
-) -> Diagnosis:
-    guide, draws, count = comparison.guide, comparison.own, comparison.count
+class Findings(NamedTuple):
+    """What a check has seen. Both the next stage of `fit` and the verdict follow from it."""
+
+    comparison: Comparison
+    other_mode: OtherMode | None
+    locals: LocalFit
+    is_misfit: bool
+
+    @property
+    def log_evidence(self) -> float:
+        return self.comparison.log_evidence + self.locals.gap
+
+    @property
+    def heavier_mode(self) -> Gaussian | None:
+        """A mode that holds so much more mass that the fit should begin again from it."""
+        other = self.other_mode
+        return other.gaussian if other and other.log_mass > self.log_evidence + 1 else None
+
+
+def judge(findings: Findings, converged: bool, message: str) -> Diagnosis:
+    comparison, other_mode, locals_, is_misfit = findings
+    draws, count, log_evidence = comparison.own, comparison.count, findings.log_evidence
     ratios = draws.log_ratios[draws.log_ratios.isfinite()]
     weights, k = pareto_smoothed(draws.log_ratios)
-    ess = effective_size(weights)
-    # To second order, the locals' ELBO is short of their marginal by half the variance they add.
-    nested = isinstance(guide, AutoNestedLaplace)
-    gap = 0.0 if nested and guide.integrates_exactly else locals_.variance / 2
-    log_evidence = float(ratios.logsumexp(0)) - math.log(count) + gap
-    noise = math.sqrt(max(1 / max(ess, 1) - 1 / count, 0))
+    ess, gap, groups = effective_size(weights), locals_.gap, locals_.num_groups
+    noise = math.sqrt(max(1 / max(ess, 1) - 1 / max(count, 1), 0))
     can_resample = are_reliable(comparison.wide_weights, comparison.wide_k)
-    groups = max(len(guide.blocks.index), 1) if nested else 1
+    if locals_.other_mode is not None:
+        other_mode = OtherMode(log_evidence, locals_.other_mode)
 
     adequate: bool | None = False
-    log_mass = other_mode and (log_evidence if other_mode.log_mass is None else other_mode.log_mass)
-    if other_mode and log_mass is not None and log_mass > log_evidence + MIN_LOG_MASS_RATIO:
+    if other_mode and (log_mass := other_mode.log_mass) > log_evidence - RIVAL_NATS:
         finding = (
             f"The guide covers one mode, and another, at other values of {other_mode.site!r}, "
             f"holds about {math.exp(min(log_mass - log_evidence, 99)):.2g} times as much mass. If "
@@ -91,14 +97,14 @@ def judge(
             "better mode, or the model does not suit the data: try another seed or init_loc_fn, "
             "and check the solver and the noise level."
         )
-    elif count < MIN_DRAWS and ess < 0.8 * count:
+    elif count < FEW_DRAWS and ess < 0.8 * count:
         adequate = None
-        more = "diagnose(num_runs=200)" if guide.layout.calls else "diagnose()"
+        more = "diagnose(num_runs=200)" if comparison.joint.layout.calls else "diagnose()"
         finding = f"There were too few draws to judge the guide. Take more with {more}."
     elif not (can_resample or are_reliable(weights, k)) or comparison.is_far:
         _, site = comparison.largest_shift
         finding = f"The guide is a poor match to the posterior, most of all at {site!r}. "
-        finding += _next_step(guide, can_resample)
+        finding += _next_step(comparison, can_resample)
     elif locals_.shift > MAX_LOCAL_SHIFT * comparison.tolerance:
         finding = f"The guide misses the skew or tails of some of {locals_.site!r}. {_RESAMPLE}"
     elif gap > MAX_GAP * comparison.tolerance * math.sqrt(groups):
@@ -108,9 +114,7 @@ def judge(
         )
     elif locals_.variance > MAX_GROUP_VARIANCE * groups:
         finding = "The locals are far from Gaussian given the globals. "
-        finding += (
-            _RESAMPLE if nested and guide.attribution() else f"Reparameterise them, or {_NUTS}."
-        )
+        finding += _RESAMPLE if locals_.can_resample else f"Reparameterise them, or {_NUTS}."
     else:
         adequate, finding = True, "The guide is a good match to the posterior."
         if k > MAX_PARETO_K:
@@ -129,13 +133,13 @@ def judge(
     )
 
 
-def _next_step(guide: BaseGuide, can_resample: bool) -> str:
+def _next_step(comparison: Comparison, can_resample: bool) -> str:
     step = f"Reparameterise it, start it elsewhere with init_loc_fn, or {_NUTS}."
     if can_resample:
         step = _RESAMPLE
-    elif guide.layout.calls:
+    elif comparison.joint.layout.calls:
         step = "Reparameterise that site so that it is nearer to Gaussian."
-    if isinstance(guide, AutoMeanField):
+    if isinstance(comparison.posterior.gaussian, DiagonalGaussian):
         return (
             "It ignores correlations, so if there are any it is too narrow: use "
             f"AutoFullCovariance. If there are none: {step}"

@@ -5,30 +5,28 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import budget
 from ..gaussian.draws import quadrature
-from ..gaussian.families import FullGaussian, Gaussian
-from ..infer.modes import ascend, by_gradients
+from ..gaussian.families import Gaussian
+from ..gaussian.paths import furthest
+from ..infer.modes import find_modes, is_same_mode
 from ..model.density import Density
 
 NUM_STARTS = 16
-# A mode that is nearer than this many sds, by its own scale or the guide's, is the same one.
-SAME_MODE = 4.0
 # Further out in a log or a logit, terms such as a Beta's normaliser cancel to rounding error.
 MAX_LOG_DISTANCE = 25.0
 # Each climb holds a dense Hessian.
 MAX_DIM = 300
 # A costly model is probed along this many axes, and a cheap one along as many as take this work.
 FEWEST_AXES = 8
-PROBE_WORK = 2**20
 PROBES_EACH_WAY = 5
 SCANNED_AXES = 4
-SCAN_WORK = 2**24
 FEWEST_SCANNED, MOST_SCANNED = 256, 8192
 
 
 class OtherMode(NamedTuple):
-    log_mass: float | None
-    """A lower bound on its log evidence. None for a mode of some locals, which rivals theirs."""
+    log_mass: float
+    """A lower bound on its log evidence."""
     site: str
     """Where it differs most from the guide."""
     gaussian: Gaussian | None = None
@@ -51,19 +49,15 @@ def heaviest_other_mode(
         return None
     z, _ = quadrature(2 * q.dim + 16, q.loc)
     found: list[tuple[Gaussian, float]] = []
-    for end in ascend(density, points, by_gradients, every=True).ends:
-        if ((end.loc - q.loc) * density.layout.constrained(q.loc)).abs().max() > MAX_LOG_DISTANCE:
-            continue
-        other = FullGaussian.from_root(end.loc, end.root)
-        gaps = (q.whiten(other.loc).norm(), other.whiten(q.loc).norm())
-        is_new = all(known.whiten(other.loc).norm() > SAME_MODE for known, _ in found)
-        if min(gaps) > SAME_MODE and is_new:
+    for other, _ in find_modes(density, points, gradients=True, every=True).modes:
+        shift = (other.loc - q.loc) * density.layout.constrained(q.loc)
+        if shift.abs().max() < MAX_LOG_DISTANCE and not is_same_mode(q, other):
             ratios = density.log_joint(other.unwhiten(z)) - other.log_density(z)
             found.append((other, float(ratios.mean())))
     if not found:
         return None
     heaviest, log_mass = max(found, key=lambda pair: pair[1])
-    site = density.layout.site_of(int(((heaviest.loc - q.loc) / q.sd).abs().argmax()))
+    site = density.layout.site_of(furthest(q, heaviest))
     return OtherMode(log_mass, site, heaviest)
 
 
@@ -91,7 +85,7 @@ def _peaks_along_axes(density: Density, q: Gaussian, reach: Tensor) -> Tensor:
     # A constrained coordinate has no units, so its range is known.
     least = density.layout.constrained(q.loc).to(q.loc)
     ranks = torch.cat([torch.arange(site.size) for site in sites]).to(q.loc.device)
-    count = max(FEWEST_AXES, PROBE_WORK // (2 * PROBES_EACH_WAY * density.plan.work))
+    count = max(FEWEST_AXES, budget.STEP_WORK // (2 * PROBES_EACH_WAY * density.plan.work))
     axes = ranks.argsort(stable=True)[:count]
     lines = torch.eye(q.dim).to(q.loc)[axes] * 3 * reach.maximum(least)
 
@@ -105,7 +99,9 @@ def _peaks_along_axes(density: Density, q: Gaussian, reach: Tensor) -> Tensor:
     rises, rugged = rises.topk(min(SCANNED_AXES, len(rises)))
     if not len(lines := lines[rugged[rises > 1]]):
         return lines
-    count = max(density.plan.affordable(SCAN_WORK // len(lines), MOST_SCANNED), FEWEST_SCANNED)
+    count = max(
+        density.plan.affordable(budget.STAGE_WORK // len(lines), MOST_SCANNED), FEWEST_SCANNED
+    )
     points, values = along(lines, torch.linspace(-1, 1, count).to(q.loc))
     is_peak = (values > values.roll(1, 1)) & (values > values.roll(-1, 1))
     is_peak[:, count // 2 - 1 : count // 2 + 1] = False

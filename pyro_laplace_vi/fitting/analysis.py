@@ -1,4 +1,4 @@
-"""From a user's call to a guide that is set up and a density on all the data."""
+"""From a user's call to a guide that is set up, and the log joint on all the data."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -11,17 +11,16 @@ from torch import Tensor
 
 from ..approx.nested.blocks import Blocks, are_independent, find_blocks
 from ..errors import CheckpointError, ModelError, SimulatorError
-from ..gaussian.families import DiagonalGaussian
-from ..model.density import Density
-from ..model.gradient_check import START_SD, has_true_gradients_near
+from ..model.gradient_check import close_to, has_true_gradients_near
+from ..model.hessians import is_twice_differentiable
 from ..model.inspection import inspect
+from ..model.joint import Joint
 from ..model.layout import Layout
 from ..model.program import Program
 from ..pyro_api import store
 from ..pyro_api.guides.base import BaseGuide
 from ..pyro_api.guides.gaussian import MAX_DENSE_DIM, AutoFullCovariance, AutoMeanField
 from ..pyro_api.guides.nested import AutoNestedLaplace
-from ..pyro_api.training import is_twice_differentiable
 from ..simulators.ledger import OutOfRuns, current_ledger
 
 # What a model raises when it is given NumPy or pandas data where it needs tensors.
@@ -32,62 +31,60 @@ MIN_GROUPS = 3
 MIN_DIAGONAL_DIM = 100
 
 
-class Prepared(NamedTuple):
+class Analysis(NamedTuple):
     guide: BaseGuide
-    density: Density
+    joint: Joint
     reason: str
     """Why this guide."""
     is_smooth: bool
     """Whether the model's gradients may be trusted for the search for a start."""
 
 
-def prepare(program: Program, guide: BaseGuide | None, *, may_nest: bool) -> Prepared:
+def analyse(program: Program, guide: BaseGuide | None, *, may_nest: bool) -> Analysis:
     """Choose a guide if none is given, set it up, and make the model's params its own."""
     with store.without_earlier_fits():
         if guide is not None and guide.prototype_trace is not None:
             guide.requires_grad_().leaves()  # It may have been frozen for NUTS.
         try:
-            program, start, density = _examine_or_convert(program, guide)
+            program, start, joint = _examine_or_convert(program, guide)
         except OutOfRuns:
             raise SimulatorError("max_runs is too small even to set the model up.") from None
-    reason, is_smooth = "as given", _is_smooth(density, start)
+    reason, is_smooth = "as given", _is_smooth(joint, start)
     if guide is None:
-        guide, reason = _choose(density, start, program, may_nest and is_smooth)
+        guide, reason = _choose(joint, start, program, may_nest and is_smooth)
+    guide.data.use(joint)
     if guide.prototype_trace is None:
         # A fit must not depend on what an earlier guide of the same name left in the store.
         params = pyro.get_param_store()
-        for name in [name for name in params if name.startswith(f"{guide._pyro_name}.")]:
+        for name in [name for name in params if name.startswith(f"{guide.prefix}.")]:
             del params[name]
-        guide.build(program, density.layout, start)
-    for name in density.params:
+        guide.build(program, joint.layout, start)
+    for name in joint.params:
         if (entry := store.stored(name)) is not None:
             guide.model_params[name] = entry
     guide.leaves()
-    guide.train_on(density)
     reason = f"{type(guide).__name__}, {reason}."
-    for plate, rows in density.last_run["given_rows"].items():
+    for plate, rows in joint.given_rows.items():
         reason += f" Plate {plate!r} has only its {len(rows):,} given rows, scaled up as in Pyro."
-    return Prepared(guide, density, reason, is_smooth)
+    return Analysis(guide, joint, reason, is_smooth)
 
 
-def _is_smooth(density: Density, start: Tensor) -> bool:
+def _is_smooth(joint: Joint, start: Tensor) -> bool:
     """Test the gradients at once, as a search by wrong ones would waste thousands of runs.
 
     A model that passes, and runs under vmap, is taken to be cheap and is not held to the budget.
     """
-    ledger, plan = current_ledger(), density.plan
+    ledger, plan = current_ledger(), joint.plan
     if not plan.accepts_gradients or not ledger.counts_evaluations:
         return plan.accepts_gradients
     with suppress(OutOfRuns, RuntimeError):
-        if has_true_gradients_near(density, start):
+        if has_true_gradients_near(joint, start):
             ledger.limits_evaluations = not plan.batcher.vectorised
             return True
     return False
 
 
-def _examine_or_convert(
-    program: Program, guide: BaseGuide | None
-) -> tuple[Program, Tensor, Density]:
+def _examine_or_convert(program: Program, guide: BaseGuide | None) -> tuple[Program, Tensor, Joint]:
     """The arguments go in as they came, and as tensors only if the model cannot take them."""
     try:
         return _examine(program, guide)
@@ -118,77 +115,73 @@ def _examine_or_convert(
         raise
 
 
-def _examine(program: Program, guide: BaseGuide | None) -> tuple[Program, Tensor, Density]:
+def _examine(program: Program, guide: BaseGuide | None) -> tuple[Program, Tensor, Joint]:
     if guide is None or guide.prototype_trace is None:
         seen = program if guide is None else replace(program, model=guide.model)
         layout, start = inspect(seen, init_to_median if guide is None else guide.init_loc_fn)
     else:
         layout, start = guide.layout, guide.centre()
-    density = _on_all_rows(program, layout, start)
-    if not density.plan.accepts_gradients:
+    joint = _on_all_rows(program, layout, start)
+    if not joint.plan.accepts_gradients:
         converted = program.with_tensors()
         if not converted.is_same_data(program):
             with suppress(*_TYPE_ERRORS):
                 return converted, start, _on_all_rows(converted, layout, start)
-    return program, start, density
+    return program, start, joint
 
 
-def _on_all_rows(program: Program, layout: Layout, start: Tensor) -> Density:
-    density = Density(program, layout, start)
-    if density.plan.subsampled:
-        plate = density.plan.subsampled[0]
+def _on_all_rows(program: Program, layout: Layout, start: Tensor) -> Joint:
+    joint = Joint.of(program, layout, start)
+    if joint.plan.subsampled:
+        plate = joint.plan.subsampled[0]
         try:
-            whole = Density(program.on_all_rows(even_given=True), layout, start)
+            whole = Joint.of(program.on_all_rows(even_given=True), layout, start)
         except (RuntimeError, ValueError, IndexError) as error:
             raise ModelError(
                 f"The model fails on all rows of the subsampled plate {plate!r}"
                 ", so it holds only a minibatch. Pass it all the data and index that with the "
                 "indices that the plate yields, or train on minibatches in a pyro.infer.SVI loop."
             ) from error
-        keeps_rows = density.last_run["given_rows"] and not program.as_in_format_1
-        density = (keeps_rows and _on_given_rows(density)) or whole
-    if density.plan.is_random:
+        keeps_rows = joint.given_rows and not program.as_in_format_1
+        joint = (keeps_rows and _on_given_rows(joint)) or whole
+    if joint.plan.is_random:
         raise ModelError(
             "The model draws random numbers outside its sample sites, as dropout, a hand-made "
             "minibatch or a blocked site does, so it has no fixed density. Make them sample sites "
             "or a plate's subsample_size, or train in a pyro.infer.SVI loop."
         )
-    return density
+    return joint
 
 
-def _on_given_rows(first: Density) -> Density | None:
+def _on_given_rows(first: Joint) -> Joint | None:
     """The density on the rows that are passed as `subsample`, unless each run has new ones."""
-    density = Density(first.program.on_all_rows(), first.layout, first.example)
-    if not density.has_same_rows(first):
+    joint = Joint.of(first.program.on_all_rows(), first.layout, first.example)
+    if not joint.has_same_rows(first):
         return None
-    for site in density.layout.sites.values():
-        for plate in {frame.name for frame in site.frames} & set(density.plan.subsampled):
+    for site in joint.layout.sites.values():
+        for plate in {frame.name for frame in site.frames} & set(joint.plan.subsampled):
             raise ModelError(
                 f"Site {site.name!r} is in plate {plate!r}, whose subsample= leaves some of its "
                 "entries with no density. To fit those rows alone, make the plate as long as they "
                 "are, and index the data with them."
             )
-    return density.with_no_other_rows()
+    return replace(joint, plan=replace(joint.plan, subsampled=()))  # There are no other rows.
 
 
-def _choose(
-    density: Density, start: Tensor, program: Program, may_nest: bool
-) -> tuple[BaseGuide, str]:
-    layout = density.layout
+def _choose(joint: Joint, start: Tensor, program: Program, may_nest: bool) -> tuple[BaseGuide, str]:
+    layout = joint.layout
     with suppress(RuntimeError, OutOfRuns):
-        blocks = find_blocks(density, start) if may_nest and not layout.calls else None
+        blocks = find_blocks(joint, start) if may_nest and not layout.calls else None
         if blocks is None or len(blocks.index) < MIN_GROUPS:
             return AutoFullCovariance(program.model), "the default"
         singles = Blocks(torch.arange(layout.dim, device=start.device)[:, None], layout.dim)
-        if layout.dim >= MIN_DIAGONAL_DIM and are_independent(density, start, singles):
+        if layout.dim >= MIN_DIAGONAL_DIM and are_independent(joint, start, singles):
             return AutoMeanField(program.model), "as the latents are independent of each other"
         (groups, size), globals_ = blocks.index.shape, len(blocks.globals)
-        near = DiagonalGaussian(start, torch.full_like(start, START_SD))
         if 0 < globals_ <= min(groups * size, MAX_DENSE_DIM) and is_twice_differentiable(
-            density, near
+            joint, close_to(start)
         ):
-            guide = AutoNestedLaplace(program.model)
-            guide.found = density, blocks
-            names = ", ".join(map(repr, dict.fromkeys(blocks.site_names(layout))))
+            guide = AutoNestedLaplace.of_blocks(program.model, blocks)
+            names = ", ".join(map(repr, blocks.sites(layout)))
             return guide, f"as {names} form {groups:,} groups that are independent given the rest"
     return AutoFullCovariance(program.model), "the default"

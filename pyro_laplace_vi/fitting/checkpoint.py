@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 
+from ..infer.status import Status
+from ..seeding import reseed
 from ..simulators.journal import Run
 from ..simulators.stored import StoredRuns, foreign
 from ..storage.folder import MANIFEST, STATE, Folder
-from .history import History, Step
+from .history import History, Step, is_same_guide
 from .identity import describe, has_other_coordinates, matches
-from .routes import Route
+from .problem import Problem
 
 # The history is written whole after each step, so past this each factor gets a file of its own.
 MAX_STORED_FACTOR_DIM = 50
@@ -60,35 +62,37 @@ class Checkpoint(StoredRuns):
         if self.withheld is None:
             self.folder.write(MANIFEST, self.manifest)
 
-    def resume(self, route: Route, history: History) -> None:
-        """Check that the folder is this model's, now that the model has been inspected."""
-        model = self.manifest["model"]
-        if model and has_other_coordinates(model, route.density):
+    def resume(self, problem: Problem, history: History) -> Problem:
+        """Check that the folder is this model's, and say where the fit now starts."""
+        model, joint = self.manifest["model"], problem.joint
+        if model and has_other_coordinates(model, joint):
             self.start_over()
             self.has_stray_runs = True
-        elif model and (difference := matches(model, route.density, route.guide)) is not None:
+        elif model and (difference := matches(model, joint)) is not None:
             raise foreign(self.folder, difference)
-        self.manifest["model"] = self.manifest["model"] or describe(route.density, route.guide)
+        self.manifest["model"] = self.manifest["model"] or describe(joint, problem.start.centre)
         self.folder.write(MANIFEST, self.manifest)
         withheld, self.withheld = self.withheld or [], None
         for entry in withheld:
             self.record(*entry)
-        if self.saved is not None and self.saved["values"].keys() != history.values.keys():
+
+        if self.saved is not None and not is_same_guide(self.saved["values"], history.guide):
             self.saved = None  # It is another guide's. The runs are as good as ever.
         self.is_replaying = self.saved is not None or self.has_stray_runs
-        self.initial_values = history.values
-        if self.saved is not None and not route.density.layout.calls:
-            self.restart_from_saved(route, history)  # With no runs to read, a replay saves nothing.
-        elif self.saved is not None and self.saved.get("restart"):
+        self.initial_values = {name: value.clone() for name, value in history.values().items()}
+        if self.saved is not None and not joint.layout.calls:
+            return self.restart_from_saved(problem, history)  # A replay would save no runs.
+        if self.saved is not None and self.saved.get("restart"):
             self.restart = self.saved["restart"]
-            self._go_to_restart(route, history, self.saved["steps"])
+            problem = self._go_to_restart(problem, history, self.saved["steps"])
             if len(history.steps) == len(self.saved["steps"]):  # There is nothing more to replay.
                 self.saved, self.is_replaying = None, False
+        return problem
 
     def start_over(self) -> None:
         self.manifest["model"], self.saved, self.is_replaying = None, None, False
 
-    def restart_from_saved(self, route: Route, history: History) -> None:
+    def restart_from_saved(self, problem: Problem, history: History) -> Problem:
         saved = self.saved or {"steps": [], "values": self.initial_values}
         self.saved, self.is_replaying = None, False
         self.restart = {
@@ -97,23 +101,27 @@ class Checkpoint(StoredRuns):
             "has_converged": saved.get("has_converged", False),
             "runs": sorted(self.stored),
         }
-        self._go_to_restart(route, history, saved["steps"])
-        self._write_state(history)
+        problem = self._go_to_restart(problem, history, saved["steps"])
+        self._write_state(history, self.restart["has_converged"])
+        return problem
 
-    def _go_to_restart(self, route: Route, history: History, steps: list[dict[str, Any]]) -> None:
-        restart, calls = self.restart, route.density.layout.calls
+    def _go_to_restart(
+        self, problem: Problem, history: History, steps: list[dict[str, Any]]
+    ) -> Problem:
+        restart, calls = self.restart, problem.joint.layout.calls
         assert restart is not None
-        for call, simulator in zip(calls, route.density.simulators):
+        for call, simulator in zip(calls, problem.joint.simulators):
             self.meet(simulator, call.inputs)
             self.recall_all(simulator, call.inputs, set(restart["runs"]))
-        history.steps = [self._with_factor(Step(**step)) for step in steps[: restart["step"]]]
-        history.values, history.has_converged = restart["values"], restart["has_converged"]
-        history.restore()
-        torch.default_generator.manual_seed(self.manifest["seed"] + 1 + len(restart["runs"]))
-        route.inherits_runs, route.resumes = True, bool(history.steps)
+        taken = [self._with_factor(Step(**step)) for step in steps[: restart["step"]]]
+        start = history.go_to(taken, restart["values"])
+        reseed(self.manifest["seed"] + 1 + len(restart["runs"]))
+        self.num_runs = max([self.num_runs, *(step.num_runs for step in taken[-1:])])
         # A search that was cut short may be in a false mode, so it must look around again.
-        route.explore &= bool(calls) and not restart["has_converged"]
-        self.num_runs = max([self.num_runs, *(step.num_runs for step in history.steps[-1:])])
+        explore = problem.explore and bool(calls) and not restart["has_converged"]
+        return replace(
+            problem, start=start, explore=explore, inherits_runs=True, resumes=bool(taken)
+        )
 
     def _with_factor(self, step: Step) -> Step:
         if step.scale_tril is not None:
@@ -126,14 +134,14 @@ class Checkpoint(StoredRuns):
         self.saved, self.is_replaying = None, self.is_replaying and self.saved is None
         # A spent budget may have cut this step's batch short, which a replay would not.
         if self.remaining >= 1:
-            self._write_state(history)
+            self._write_state(history, history.last.status is Status.CONVERGED)
 
-    def _write_state(self, history: History) -> None:
+    def _write_state(self, history: History, has_converged: bool) -> None:
         large = any(len(step.loc) > MAX_STORED_FACTOR_DIM for step in history.steps[:1])
         steps = [vars(step) | ({"scale_tril": None} if large else {}) for step in history.steps]
         for step in history.steps[-1:] if large else ():
             self.folder.write(f"factors/{step.step}.npz", step.scale_tril)
-        state = {"steps": steps, "values": history.values, "has_converged": history.has_converged}
+        state = {"steps": steps, "values": history.values(), "has_converged": has_converged}
         self.folder.write(STATE, state | {"manifest": self.manifest, "restart": self.restart})
 
     def reserve(self, count: int, *, are_new: bool = False) -> None:

@@ -1,17 +1,19 @@
 """The record of a fit's steps."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-import torch
 from torch import Tensor
 
+from .. import budget
+from ..approx.posterior import Posterior
 from ..infer.descent import Report
-from ..infer.status import Status
+from ..model.density import Params, assign
 from ..pyro_api.guides.base import BaseGuide
+from ..simulators.ledger import Ledger
+from .analysis import Analysis
 
-# The history keeps Cholesky factors while they total no more numbers than this: 256 MB.
-MAX_HISTORY_NUMBERS = 2**25
 MAX_DIAGONAL_MATRIX_DIM = 200
 
 
@@ -36,29 +38,48 @@ class Step:
 
 
 class History:
-    """Records steps, and can put the params back as they were after the last one."""
+    """A fit's steps, and the last good state, which is the one after the last of them."""
 
-    def __init__(self, guide: BaseGuide, ledger: Any) -> None:
-        self.guide, self.ledger = guide, ledger
+    def __init__(self, analysis: Analysis, start: Posterior, ledger: Ledger) -> None:
+        self.guide, self.joint, self.ledger = analysis.guide, analysis.joint, ledger
         self.steps: list[Step] = []
-        self.values = self._snapshot()
-        self.has_converged = False
+        self.last = Report(start, -math.inf, math.inf, 0.0, math.inf, 0)
+        self.params = self.joint.param_values()
 
     def record(self, report: Report) -> Step:
-        q = self.guide.gaussian()
-        room = q.dim**2 * (len(self.steps) + 1) <= MAX_HISTORY_NUMBERS
+        q = report.posterior.gaussian
+        room = q.dim**2 * (len(self.steps) + 1) <= budget.MEMORY
         worthwhile = q.factor.dim() == 2 or q.dim <= MAX_DIAGONAL_MATRIX_DIM
         scale_tril = q.scale_tril if room and worthwhile else None
-        step = Step(len(self.steps) + 1, *report[:5], self.ledger.num_runs, q.loc, q.sd, scale_tril)
-        self.steps, self.values = [*self.steps, step], self._snapshot()
-        self.has_converged = report.status is Status.CONVERGED
-        self.ledger.save(self)
+        step = Step(
+            len(self.steps) + 1, *report[1:6], self.ledger.num_runs, q.loc, q.sd, scale_tril
+        )
+        self.steps, self.last, self.params = [*self.steps, step], report, self.joint.param_values()
         return step
 
-    @torch.no_grad()
-    def restore(self) -> None:
-        for name, leaf in self.guide.all_leaves().items():
-            leaf.data = self.values[name].to(leaf.device, copy=True)
+    def values(self) -> dict[str, Tensor]:
+        """The last good state, as it is stored."""
+        return stored_values(self.guide, self.last.posterior, self.params)
 
-    def _snapshot(self) -> dict[str, Tensor]:
-        return {name: leaf.detach().clone() for name, leaf in self.guide.all_leaves().items()}
+    def write_guide(self) -> None:
+        """Put the last good state into the guide's params and the model's."""
+        self.guide.write(self.last.posterior)
+        assign(self.joint.params, self.params)
+
+    def go_to(self, steps: list[Step], values: dict[str, Tensor]) -> Posterior:
+        """Take up a state that was stored."""
+        self.guide.load_values(values)
+        self.steps, self.params = steps, self.joint.param_values()
+        self.last = Report(self.guide.read().on(self.joint), *self.last[1:6])
+        return self.last.posterior
+
+
+def stored_values(guide: BaseGuide, posterior: Posterior, params: Params) -> dict[str, Tensor]:
+    return guide.values_of(posterior) | {f"model.{name}": value for name, value in params.items()}
+
+
+def is_same_guide(values: Mapping[str, Tensor], guide: BaseGuide) -> bool:
+    """Format 1 stored the model's params a second time, under a nested guide's globals."""
+    return {
+        name for name in values if not name.startswith("outer.model.")
+    } == guide.all_leaves().keys()

@@ -1,5 +1,6 @@
 """The loop that takes a fit's steps, records them, and says how they ended."""
 
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -7,15 +8,16 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from ..gaussian.families import Gaussian
+from ..infer.improper import Improper
 from ..infer.status import Status
-from ..infer.stopping import Improper
 from ..model.threads import threads_for
 from ..seeding import new_seed, seeded
-from ..simulators.ledger import OutOfRuns
-from .checkpoint import ReplayMismatch
-from .history import History
-from .routes import Route
-from .settings import Settings
+from ..simulators.ledger import Ledger, OutOfRuns
+from .checkpoint import Checkpoint, ReplayMismatch
+from .history import History, Step
+from .problem import Problem
+from .routes import route
 
 
 class Ending(NamedTuple):
@@ -27,41 +29,58 @@ class Ending(NamedTuple):
 class Optimisation:
     """All the steps of one call of `fit`, which share its `max_steps` and its history."""
 
-    def __init__(self, history: History, settings: Settings) -> None:
-        self.history, self.settings = history, settings
-        self.steps_left = settings.max_steps
+    def __init__(self, problem: Problem, ledger: Ledger) -> None:
+        self.history = History(problem.analysis, problem.start, ledger)
+        self.checkpoint = ledger if isinstance(ledger, Checkpoint) else None
+        self.problem = self.checkpoint.resume(problem, self.history) if self.checkpoint else problem
+        self.steps_left = problem.settings.max_steps
 
-    def follow(self, route: Route) -> Ending:
+    def move_to(self, mode: Gaussian) -> None:
+        """Let the next steps start from another mode."""
+        start = self.history.last.posterior.moved_to(mode, self.problem.joint)
+        self.problem = replace(self.problem, start=start, explore=False)
+
+    def run(self) -> Ending:
         """Take steps until one ends the route. However it ends, the guide is in a good state."""
-        bar = tqdm(desc="fit", unit=" steps", disable=not self.settings.progress, leave=False)
-        with bar, threads_for(route.density):
+        settings = self.problem.settings
+        bar = tqdm(desc="fit", unit=" steps", disable=not settings.progress, leave=False)
+        with bar, threads_for(self.problem.joint):
             try:
                 try:
-                    return self._take_steps(route, bar)
+                    return self._take_steps(bar)
                 except ReplayMismatch:
-                    self.history.ledger.restart_from_saved(route, self.history)
-                    self.steps_left = self.settings.max_steps
-                    return self._take_steps(route, bar)
+                    assert self.checkpoint is not None
+                    self.problem = self.checkpoint.restart_from_saved(self.problem, self.history)
+                    self.steps_left = settings.max_steps
+                    return self._take_steps(bar)
             except Improper as improper:
                 return Ending(Status.IMPROPER, improper.args[0])
-            except BaseException as error:
-                self.history.restore()
-                if not isinstance(error, KeyboardInterrupt | OutOfRuns):
-                    raise
-                is_spent = isinstance(error, OutOfRuns)
-                return Ending(Status.MAX_RUNS if is_spent else Status.INTERRUPTED)
+            except OutOfRuns:
+                return Ending(Status.MAX_RUNS)
+            except KeyboardInterrupt:
+                return Ending(Status.INTERRUPTED)
+            finally:
+                self.history.write_guide()
 
-    def _take_steps(self, route: Route, bar: tqdm) -> Ending:
-        callback = self.settings.callback
-        for report in islice(route.steps(), self.steps_left):
+    def _take_steps(self, bar: tqdm) -> Ending:
+        for report in islice(route(self.problem), self.steps_left):
             self.steps_left -= 1
             step = self.history.record(report)
+            if self.checkpoint is not None:
+                self.checkpoint.save(self.history)
             bar.set_postfix(elbo=step.elbo, remaining=step.remaining, refresh=False)
             bar.update()
-            with seeded(new_seed()):  # Whatever the callback draws, the fit stays the same.
-                stop = callback(step) if callback is not None else False
+            is_stopped = self._call_back(step)
             if report.status is not None:
                 return Ending(report.status, report.culprit)
-            if isinstance(stop, bool | torch.Tensor | np.bool_) and stop:
+            if is_stopped:
                 return Ending(Status.STOPPED)
         return Ending(Status.MAX_STEPS)
+
+    def _call_back(self, step: Step) -> bool:
+        with seeded(new_seed()):  # Whatever the callback draws, the fit stays the same.
+            if (callback := self.problem.settings.callback) is None:
+                return False
+            self.history.write_guide()
+            answer = callback(step)
+        return isinstance(answer, bool | torch.Tensor | np.bool_) and bool(answer)

@@ -10,7 +10,7 @@ Correction = Callable[[Tensor, Tensor], Tensor]
 
 # Keeps the dominance strict where the exponentials underflow. It is relative, so it has no units.
 MARGIN = 1e-9
-# Below this share of the largest, an eigenvalue of a balanced matrix is rounding error.
+# Below this, for each dimension, an eigenvalue of a matrix with unit diagonal is rounding error.
 SINGULAR = 1e-13
 
 
@@ -43,6 +43,26 @@ def covariance_factor(precision: Tensor) -> Tensor:
     return factor.masked_fill(failed[..., None, None] > 0, torch.nan)
 
 
+def positive(eigenvalues: Tensor, floor: float) -> Tensor:
+    """The one repair of a curvature: it loses its sign, and is kept above a floor."""
+    return eigenvalues.abs().clamp(min=floor)
+
+
+def positive_definite(matrices: Tensor, floor: float, flat: float | None = None) -> Tensor:
+    """The matrices with `positive` eigenvalues. Those under the floor may be set to `flat`."""
+    if matrices.shape[-1] == 1 and flat is None:
+        return positive(matrices, floor)
+    # Most matrices need no repair, and this test is far cheaper than the eigenvalues.
+    shifted = matrices - floor * torch.eye(matrices.shape[-1]).to(matrices)
+    faulty = torch.linalg.cholesky_ex(shifted).info > 0
+    values, vectors = torch.linalg.eigh(matrices[faulty])
+    values = positive(values, floor)
+    values = values if flat is None else values.where(values > floor, flat)
+    repaired = matrices.clone()
+    repaired[faulty] = (vectors * values[..., None, :]) @ vectors.mT
+    return repaired
+
+
 def absolute(information: Tensor) -> Tensor:
     """A positive definite matrix like `information`: its eigenvalues without their signs.
 
@@ -54,12 +74,4 @@ def absolute(information: Tensor) -> Tensor:
     if information.shape[-1] == 1:
         return scale.square()[..., None]
     scales = scale[..., None] * scale[..., None, :]
-    balanced = information / scales
-    # Most blocks are positive definite already, and the test is far cheaper than the eigenvalues.
-    shifted = balanced - SINGULAR * balanced.shape[-1] * torch.eye(balanced.shape[-1]).to(balanced)
-    faulty = torch.linalg.cholesky_ex(shifted).info > 0
-    values, vectors = torch.linalg.eigh(balanced[faulty])
-    values = values.abs()
-    values = torch.where(values > SINGULAR * values.amax(-1, keepdim=True), values, 1.0)
-    balanced[faulty] = (vectors * values[..., None, :]) @ vectors.mT
-    return balanced * scales
+    return scales * positive_definite(information / scales, SINGULAR * scale.shape[-1], flat=1.0)

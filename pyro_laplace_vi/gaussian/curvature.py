@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .corrections import positive
 from .families import Gaussian, diagonal, identity_like, map_spectrum, product
 from .svec import SQRT2
 
@@ -90,7 +91,7 @@ def newton_step(
     """Solve with minus the Hessian, or its diagonal, made positive by abs and `floor`."""
 
     def invert(eigenvalues: Tensor) -> Tensor:
-        return 1 / eigenvalues.abs().clamp(min=floor)
+        return 1 / positive(eigenvalues, floor)
 
     if curvature.higher is not None:
         hessian = local_hessian(q, gradient, curvature)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .corrections import positive
 from .curvature import MAX_DENSE_SIZE, Curvature
 from .families import Gaussian, identity_like, map_spectrum, product
 from .svec import SQRT2
@@ -94,10 +95,10 @@ class Preconditioner:
     def __init__(self, estimate: Estimate) -> None:
         self.gaussian = estimate.gaussian
         floor = min(max(estimate.precision_noise, MIN_CURVATURE), 1.0)
-        self.covariance = map_spectrum(estimate.precision, lambda p: 1 / p.abs().clamp(min=floor))
+        self.covariance = map_spectrum(estimate.precision, lambda p: 1 / positive(p, floor))
         slope = self.gaussian.unpack(estimate.gradient)[1]
         implied = identity_like(slope) - SQRT2 * slope
-        self.weight = map_spectrum(implied, lambda p: _root_secant(p.abs().clamp(min=floor)))
+        self.weight = map_spectrum(implied, lambda p: _root_secant(positive(p, floor)))
 
     def __call__(self, gradient: Tensor) -> Tensor:
         mean, square = self.gaussian.unpack(gradient)

@@ -35,3 +35,13 @@ def toward(start: Gaussian, goal: Gaussian, radius: float) -> tuple[Gaussian, fl
         return type(start)(start.unwhiten(mean), start.factor * root), float(shares[best])
     moved = start.from_root(start.unwhiten(basis @ mean), start.factor @ basis * root)
     return moved, float(shares[best])
+
+
+def distance(q: Gaussian, other: Gaussian) -> float:
+    """The largest difference in a mean, in sds of `q`, or in a log sd. Tolerances bound this."""
+    return float(((q.loc - other.loc) / q.sd).abs().maximum((q.sd / other.sd).log().abs()).max())
+
+
+def furthest(q: Gaussian, other: Gaussian) -> int:
+    """The coordinate in which the means differ most, in sds of `q`."""
+    return int(((other.loc - q.loc) / q.sd).abs().argmax())

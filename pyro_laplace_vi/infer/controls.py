@@ -1,22 +1,18 @@
 """Step controls: how much of a proposed step to take.
 
-A control's attributes are its settings and its whole state, as plain numbers and tensors.
+A control's attributes are its settings and its whole state, as plain numbers and tensors. They are
+replaced and never written into, so a shallow copy is a control of its own.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
 
 from torch import Tensor
 
 from ..errors import require_positive
-from ..gaussian.estimate import Estimate
-
-Move = Callable[[float, bool], None]
-"""Takes a fraction of the proposed step and, if asked, the ROM substeps that follow it."""
+from .line import Line
+from .objective import State
 
 # A guide whose covariance follows its mean may move this many sds without a trial.
 MAX_BLIND_SHIFT = 1.0
@@ -36,23 +32,24 @@ class Control(ABC):
             max_covariance_log_step=self.max_covariance_log_step, max_mean_step=self.max_mean_step
         )
 
-    def take(self, objective: Any, estimate: Estimate, step: Tensor, move: Move) -> float:
-        """Call `move` with some fraction of `step`, and return the fraction that was kept."""
-        shift = estimate.shift(step)
+    def take(self, line: Line) -> tuple[State, float]:
+        """The state that the step leads to, and the fraction of the proposal that it took."""
+        estimate, objective = line.start.estimate, line.start.objective
+        shift = estimate.shift(line.step)
         # The mean may go twice as far as last time, so that a long way takes few steps.
         excess = max(
-            estimate.gaussian.log_step(step) / self.max_covariance_log_step,
+            estimate.gaussian.log_step(line.step) / self.max_covariance_log_step,
             shift / max(self.max_mean_step, 2 * self.last_shift),
         )
-        limit = min(1 / excess if excess else math.inf, objective.max_fraction)
-        fraction = self._take(objective, estimate, step, move, limit)
+        limit = 1 / excess if excess else math.inf
+        state, fraction = self._take(
+            line, min(limit, objective.max_fraction) if objective else limit
+        )
         self.last_shift = fraction * shift
-        return fraction
+        return state, fraction
 
     @abstractmethod
-    def _take(
-        self, objective: Any, estimate: Estimate, step: Tensor, move: Move, limit: float
-    ) -> float: ...
+    def _take(self, line: Line, limit: float) -> tuple[State, float]: ...
 
 
 @dataclass
@@ -87,22 +84,20 @@ class Rate(Control):
         self.memory = max(self.memory * (1 - share) + 1, 2.0)
         return share
 
-    def _take(
-        self, objective: Any, estimate: Estimate, step: Tensor, move: Move, limit: float
-    ) -> float:
+    def _take(self, line: Line, limit: float) -> tuple[State, float]:
+        family, _, estimate, objective = line.start
         share = self.share(estimate.gradient)
         # The limit shrinks more slowly than the rate, so it stops binding and leaves no bias.
         fraction = min(self.lr * share, limit * math.sqrt(share))
-        if self.adaptive and objective.needs_trials:
-            while fraction * estimate.shift(step) > MAX_BLIND_SHIFT:
-                if _try(objective, partial(move, fraction, False), estimate.elbo, 0.0, 0.0):
-                    return fraction
+        if self.adaptive and objective is not None and family.covariance_follows_mean:
+            while fraction * estimate.shift(line.step) > MAX_BLIND_SHIFT:
+                if state := line.trial(fraction, estimate.elbo, 0.0, 0.0):
+                    return state, fraction
                 fraction /= 4
-        if objective.substeps() is None or not _try(
-            objective, lambda: move(fraction, True), estimate.elbo, estimate.elbo_se, 3.0
-        ):
-            move(fraction, False)
-        return fraction
+        state = None
+        if line.substeps is not None:
+            state = line.trial(fraction, estimate.elbo, estimate.elbo_se, 3.0, with_substeps=True)
+        return state or line.at(fraction), fraction
 
 
 @dataclass
@@ -129,41 +124,27 @@ class LineSearch(Control):
             initial_step=self.initial_step, max_step=self.max_step, max_trials=self.max_trials
         )
 
-    def _take(
-        self, objective: Any, estimate: Estimate, step: Tensor, move: Move, limit: float
-    ) -> float:
-        if not estimate.is_finite or estimate.step_size(step) < self.unchecked_size:
+    def _take(self, line: Line, limit: float) -> tuple[State, float]:
+        estimate, objective = line.start.estimate, line.start.objective
+        if not estimate.is_finite or estimate.step_size(line.step) < self.unchecked_size:
             fraction = min(self.max_step, limit)
-            move(fraction, False)
-            return fraction
-        if estimate.draws is not None or objective.density.plan.is_random:
+            return line.at(fraction), fraction
+        if estimate.draws is not None or (objective and objective.density.plan.is_random):
             self.accepted = []  # Earlier values are of other draws or other rows.
         if estimate.draws != self.draws:
             self.draws, self.fraction = estimate.draws, None
         accepted = [*self.accepted, (estimate.elbo, estimate.elbo_se)][-self.window :]
         best, best_se = max(accepted)
-        slope = max(float(estimate.gradient @ step), 0.0)
+        slope = max(float(estimate.gradient @ line.step), 0.0)
         start = min(self.fraction or self.initial_step, self.max_step)
         for cuts in range(self.max_trials):
             fraction = min(start, limit) * self.shrink**cuts
+            bar = best + self.armijo * fraction * slope
             # A ROM that misleads would spoil every trial, so only the first has its substeps.
-            trial, bar = partial(move, fraction, not cuts), best + self.armijo * fraction * slope
-            if _try(objective, trial, bar, best_se, self.standard_errors):
+            state = line.trial(fraction, bar, best_se, self.standard_errors, with_substeps=not cuts)
+            if state is not None:
                 self.accepted = accepted
                 self.fraction = (fraction if cuts else start) / self.shrink
-                return fraction
+                return state, fraction
         self.accepted, self.fraction = [], None  # The best value may have been luck.
-        return 0.0
-
-
-def _try(objective: Any, move: Callable[[], None], bar: float, se: float, sigmas: float) -> bool:
-    """Keep a move only if the ELBO after it reaches `bar`, give or take the noise in both."""
-    with objective.tentatively() as commit:
-        move()
-        trial = objective.estimate()
-        noise = 0.0 if trial.draws is not None else math.hypot(se, trial.elbo_se)
-        if not (trial.is_finite and trial.elbo >= bar - sigmas * noise):
-            return False
-        commit()
-    objective.keep(trial)
-    return True
+        return line.stay(), 0.0

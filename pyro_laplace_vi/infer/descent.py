@@ -1,28 +1,45 @@
-"""A fit's steps as a generator: the step of an SVI loop, watched by a stopping rule."""
+"""A fit's steps as a generator, watched by a stopping rule."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
-from pyro.infer import ELBO, SVI
-from pyro.optim import PyroOptim
+from torch import Tensor
 
-from ..gaussian.families import Gaussian
-from ..model.density import Density
-from ..model.program import Program
-from ..pyro_api.guides.base import BaseGuide
-from ..pyro_api.optimizer_base import NaturalOptimizer, StepInfo
-from .estimators.base import BatchedELBO
-from .objective import Objective
+from ..approx.posterior import Posterior
+from ..gaussian.families import Gaussian, diagonal
+from ..model.density import assign
+from ..model.joint import Joint
+from ..roms.surrogate import Surrogate
+from ..tolerance import OPTIMISER_SHARE
+from .estimators.score import ScoreEstimator
+from .improper import require_bounded, require_falling
+from .objective import Objective, State
 from .status import Status
-from .stopping import StoppingRule, runaway
+from .step import Stepper
+from .stopping import FreshDraws, StoppingRule
 
 RUNAWAY_INTERVAL = 25
 
 
-class Report(NamedTuple):
-    """What one step of a fit saw. The guide holds the state that it led to."""
+class PaidRuns(NamedTuple):
+    """What a fit whose runs are paid for leaves to its check, which can afford no more."""
 
+    surrogate: Surrogate | None = None
+    """ROMs that were accurate on the last runs."""
+    last_batch: tuple[Tensor, Tensor] | None = None
+    """The points and log joints of the last batch of a score-function fit."""
+    best_run: Tensor | None = None
+    """The highest point of the last runs, with any simulator outputs that are known."""
+    rival: tuple[float, str] | None = None
+    """The log mass and the site of another mode that runs have confirmed."""
+
+
+class Report(NamedTuple):
+    """Where one step of a fit has led, and what it saw."""
+
+    posterior: Posterior
     elbo: float
     elbo_se: float
     step_size: float
@@ -31,49 +48,56 @@ class Report(NamedTuple):
     status: Status | None = None
     culprit: int = 0
     """The coordinate to blame if the status is a failure."""
+    method: str = ""
+    """A sentence on how the step was taken."""
+    paid: PaidRuns = PaidRuns()
 
 
 def descend(
-    guide: BaseGuide,
-    density: Density,
-    loss: ELBO,
-    optim: PyroOptim,
-    rule: StoppingRule,
-    origin: Gaussian,
+    start: Posterior, joint: Joint, rule: StoppingRule, optimiser: Stepper, origin: Gaussian
 ) -> Iterator[Report]:
-    """Step for ever. `rule` judges by its own loss, since Pyro's cannot tell how far is left."""
-    program, judge = density.program, rule.loss
-    objective = judge.bind(program, guide, density)
-    take_step = _stepper(guide, program, objective, loss, optim)
-    for step in range(1, 2**62):
-        particles = judge.num_particles
-        info = take_step()
-        status, culprit = rule.check(info), rule.culprit
-        objective.max_fraction = math.inf if rule.batches == 1 else 1 / rule.batches
-        suspect = status in (Status.STALLED, Status.NOISY) or step % RUNAWAY_INTERVAL == 0
-        if suspect and status is not Status.CONVERGED and not density.layout.calls:
-            leading = runaway(objective.density, origin, guide.gaussian())
-            status, culprit = (status, culprit) if leading is None else (Status.IMPROPER, leading)
-        latest = objective.latest or info.estimate
-        yield Report(
-            latest.elbo, latest.elbo_se, info.fraction, rule.remaining, particles, status, culprit
+    """Step for ever. After each step the model's params hold their new values."""
+    density, estimator = start.marginal(joint), rule.estimator
+    objective, state = Objective(density, estimator), State(start.family, density.param_values())
+    while True:
+        particles = estimator.num_particles
+        objective, iterate = objective.begin_step(state)
+        state, optimiser, *_ = outcome = optimiser.step(iterate)
+        assign(density.params, state.params)
+
+        q = iterate.estimate.gaussian
+        require_bounded(q, start.gaussian.sd.minimum(diagonal(q.factor)))
+        status = rule.check(outcome)
+        is_due = (
+            objective.num_steps % RUNAWAY_INTERVAL == 0
+            if status is None
+            else status is not Status.CONVERGED
         )
+        if is_due and not joint.layout.calls:
+            require_falling(density, origin, state.family.gaussian)
+        if rule.batches > 1:
+            objective = replace(objective, max_fraction=1 / rule.batches)
+
+        latest, posterior = state.estimate or iterate.estimate, start.after_step(*state[:2])
+        figures = latest.elbo, latest.elbo_se, outcome.fraction, rule.remaining, particles
+        yield Report(posterior, *figures, status, rule.culprit)
 
 
-def _stepper(
-    guide: BaseGuide, program: Program, objective: Objective, loss: ELBO, optim: PyroOptim
-) -> Callable[[], StepInfo]:
-    """Our loss and optimiser meet directly. Any of Pyro's parts needs `SVI` between them."""
-
-    def natural_step() -> StepInfo:
-        guide.refresh()
-        objective.begin_step()
-        return optim.step_on(objective)
-
-    def stock_step() -> StepInfo:
-        SVI(program.model, guide, optim, loss).step(*program.args, **program.kwargs)
-        estimate = objective.latest if is_ours and objective.latest else objective.begin_step()
-        return StepInfo(estimate, estimate.gradient, math.nan)
-
-    is_ours = isinstance(loss, BatchedELBO)
-    return natural_step if is_ours and isinstance(optim, NaturalOptimizer) else stock_step
+def descend_by_values(
+    start: Posterior,
+    joint: Joint,
+    estimator: ScoreEstimator,
+    optimiser: Stepper,
+    tolerance: float,
+    origin: Gaussian,
+    *,
+    may_grow: bool,
+) -> Iterator[Report]:
+    """The same where each draw is paid for. Without `may_grow`, the batch keeps its size."""
+    # Past 8 steps in a test the batch grows, so that `max_steps` is not reached.
+    rule = FreshDraws(estimator, tolerance, OPTIMISER_SHARE, 8 if may_grow else math.inf)
+    for report in descend(start, joint, rule, optimiser, origin):
+        assert estimator.last_batch is not None
+        x, values = estimator.last_batch
+        best = x[values.argmax()] if x.shape[1] == joint.layout.dim else None  # It has no locals.
+        yield report._replace(paid=PaidRuns(last_batch=(x, values), best_run=best))

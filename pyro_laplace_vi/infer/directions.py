@@ -1,6 +1,7 @@
 """Directions: from an estimate to a proposed step.
 
-A direction's attributes are its settings and its whole state, as plain numbers and tensors.
+A direction's attributes are its settings and its whole state, as plain numbers and tensors. They
+are replaced and never written into, so a shallow copy is a direction of its own.
 """
 
 from abc import ABC, abstractmethod
@@ -10,16 +11,16 @@ import torch
 from torch import Tensor
 
 from ..gaussian.curvature import Curvature, newton_step
-from ..gaussian.estimate import Estimate, Preconditioner
+from ..gaussian.estimate import MIN_CURVATURE, Estimate, Preconditioner
 from ..gaussian.families import product
 
-MIN_NEWTON_CURVATURE = 1e-3
 # Vectors from before a larger change of the log covariance belong to other coordinates.
 MAX_FRAME_CHANGE = 1.0
 # A gradient that falls by more than this factor has left a region of quite different curvature.
 MAX_PLUNGE = 30.0
 
 
+@dataclass
 class Direction(ABC):
     @abstractmethod
     def propose(self, estimate: Estimate) -> Tensor:
@@ -91,7 +92,7 @@ class Newton(Direction):
             earlier = Curvature(*average).transported(type(q)(q.loc, factor), q)
             curvature = earlier.blended(curvature, self.averaging)
         self.lagged = q.factor, (curvature.precision, curvature.higher, curvature.noise)
-        floor = self.regularization or max(MIN_NEWTON_CURVATURE, curvature.noise)
+        floor = self.regularization or max(MIN_CURVATURE, curvature.noise)
         step = newton_step(q, estimate.gradient, curvature, floor, full=self.full)
         return torch.cat([step, estimate.param_part(estimate.gradient) / max(floor, 1.0)])
 

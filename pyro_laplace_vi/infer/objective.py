@@ -1,161 +1,108 @@
-"""A loss bound to a guide and its data: what an optimiser needs beyond gradients."""
+"""The ELBO as a function of a family's member and of the model's params."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..approx.family import Family
 from ..gaussian.draws import antithetic
 from ..gaussian.estimate import Estimate
 from ..gaussian.families import identity_like
 from ..gaussian.svec import SQRT2
-from ..model.density import Density
-from ..pyro_api.guides.base import BaseGuide
+from ..model.density import Density, Params
 from ..seeding import new_seed, seeded
-from .params import param_scales
+from .estimators.base import Estimator
+from .params import by_param, param_scales
 
-if TYPE_CHECKING:
-    from .estimators.base import BatchedELBO
-
-# The params' scales are measured again after this many steps, and kept if within this factor.
+# The params' scales are measured again after this many steps.
 RESCALE_INTERVAL = 10
-RESCALE_FACTOR = 2.0
 
 
+class State(NamedTuple):
+    family: Family
+    params: Params
+    estimate: Estimate | None = None
+    """The ELBO here, if a trial has already measured it."""
+
+
+class Iterate(NamedTuple):
+    """A state that has been accepted, with the estimate from which the next step is taken."""
+
+    family: Family
+    params: Params
+    estimate: Estimate
+    objective: "Objective | None"
+    """None if the estimate came from one of Pyro's losses, which can make no trials."""
+
+    def retract(self, step: Tensor) -> State:
+        params, scale = self.params, self.estimate.param_scale
+        if scale is not None:
+            changes = by_param(self.estimate.param_part(step) * scale, params)
+            params = {name: value + changes[name] for name, value in params.items()}
+        return State(self.family.retract(step), params)
+
+
+@dataclass(frozen=True, eq=False)
 class Objective:
-    """The ELBO as a function of the current values of the guide's and the model's params."""
+    density: Density
+    estimator: Estimator
+    max_fraction: float = math.inf
+    """The most of a proposed step that may be taken. `fit` lowers it to average out noise."""
+    param_scale: Tensor | None = None
+    num_steps: int = 0
 
-    def __init__(self, guide: BaseGuide, density: Density, loss: "BatchedELBO") -> None:
-        self.guide, self.density, self.loss = guide, density, loss
-        self.latest: Estimate | None = None
-        """The last estimate at a state that was kept."""
-        self.max_fraction = math.inf
-        """The most of a proposed step that may be taken. `fit` lowers it to average out noise."""
-        self._kept: tuple[list[tuple[int, int]], Estimate] | None = None
-        self._param_scale: Tensor | None = None
-        self._steps = 0
+    def evaluate(self, state: State) -> Iterate:
+        estimate_at = partial(self.estimator.estimate, density=self.density)
+        with self.density.at_params(state.params):
+            family, estimate = state.family.estimate(
+                self.density, estimate_at, is_noisy=self.estimator.resample
+            )
+        if self.param_scale is not None:
+            gradient = estimate.gradient.clone()
+            estimate.param_part(gradient).mul_(self.param_scale)
+            estimate = replace(estimate, gradient=gradient, param_scale=self.param_scale)
+        return Iterate(family, state.params, estimate, self)
 
-    @property
-    def needs_trials(self) -> bool:
-        """Whether a step may change the covariance by more than its own size shows."""
-        return self.guide.covariance_follows_mean
-
-    def begin_step(self) -> Estimate:
-        """The estimate here. If the last step's accepted trial still holds, it is that one."""
-        kept, self._kept = self._kept, None
-        if self.density.plan.is_random:
-            self.density, kept = self.density.with_seed(new_seed()), None
-        rescaled = self._steps % RESCALE_INTERVAL == 0 and self._rescale()
-        self._steps += 1
-        if kept is not None and kept[0] == self._versions() and not rescaled:
-            estimate = kept[1]
+    def begin_step(self, state: State) -> "tuple[Objective, Iterate]":
+        """Accept a state. The objective moves on to a new minibatch, if it is on minibatches."""
+        density, known = self.density, state.estimate
+        if density.plan.is_random:
+            density, known = density.with_seed(new_seed()), None
+        scale = self._param_scale_at(state, density)
+        objective = replace(self, density=density, param_scale=scale, num_steps=self.num_steps + 1)
+        if known is not None and known.param_scale is scale and self.estimator.is_current(known):
+            iterate = Iterate(state.family, state.params, known, objective)
         else:
-            estimate = self.estimate()
-        self.guide.kept(estimate, self.density)
-        self.loss.accept(estimate.gaussian)
-        self.latest = estimate if estimate.is_finite else self._retreat(estimate)
-        return self.latest
+            iterate = objective.evaluate(state)
+        self.estimator.accept(iterate.estimate.gaussian)
+        if not iterate.estimate.is_finite:
+            with density.at_params(state.params):
+                iterate = iterate._replace(estimate=_retreat(iterate.estimate, density))
+        return objective, iterate
 
-    def estimate(self) -> Estimate:
-        """A new estimate here."""
-        gaussian = self.guide.current(self.density, is_noisy=self.loss.resample)
-        estimate = self.loss.estimate(gaussian, self.density)
-        estimate = self.guide.chart(estimate, list(self.density.params.values()))
-        if not len(estimate.param_part(estimate.gradient)):
-            return estimate
-        if self._param_scale is None:
-            self._rescale()
-        gradient = estimate.gradient.clone()
-        estimate.param_part(gradient).mul_(self._param_scale)  # type: ignore[arg-type]
-        return replace(estimate, gradient=gradient, param_scale=self._param_scale)
-
-    def substeps(self) -> tuple[int, "Objective"] | None:
-        """How many cheap steps should follow the current one, and their objective."""
-        if (plan := self.loss.substeps(self._steps - 1)) is None:
-            return None
-        count, loss, density = plan
-        return count, Objective(self.guide, density, loss)
-
-    def keep(self, estimate: Estimate) -> None:
-        """Let the next step start from this estimate, if nothing changes before then."""
-        self.latest = estimate
-        self._kept = (self._versions(), estimate)
-
-    def forget(self) -> None:
-        self._kept = None
-
-    def move(self, estimate: Estimate, step: Tensor) -> None:
-        """Take a step from where `estimate` was made, which must be here."""
-        self.guide.take(estimate, step)
-        if estimate.param_scale is not None:
-            with torch.no_grad():
-                for leaf, change in self._by_param(
-                    estimate.param_part(step) * estimate.param_scale
-                ):
-                    leaf += change
-
-    @contextmanager
-    def tentatively(self) -> Iterator[Callable[[], None]]:
-        """Undo all moves made inside, unless the function that this yields is called."""
-        saved = [(leaf, leaf.detach().clone()) for leaf in self._leaves()]
-        try:
-            yield saved.clear
-        finally:
-            with torch.no_grad():
-                for leaf, value in saved:
-                    leaf.copy_(value)
-
-    def surrogate(self, estimate: Estimate) -> Tensor:
-        """A scalar with the loss as its value and the loss's gradients by all params."""
-        linear = self.guide.linearised(estimate)
-        if estimate.param_scale is not None:
-            slopes = estimate.param_part(estimate.gradient) / estimate.param_scale
-            linear = linear + sum((leaf * slope).sum() for leaf, slope in self._by_param(slopes))
-        return linear.detach() - linear - estimate.elbo
-
-    def _leaves(self) -> list[Tensor]:
-        return [*self.guide.leaves().values(), *self.density.params.values()]
-
-    def _versions(self) -> list[tuple[int, int]]:
-        return [(leaf.data_ptr(), leaf._version) for leaf in self._leaves()]
-
-    def _by_param(self, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        leaves = list(self.density.params.values())
-        for leaf, part in zip(leaves, flat.split([leaf.numel() for leaf in leaves])):
-            yield leaf, part.reshape(leaf.shape).to(leaf)
-
-    def _rescale(self) -> bool:
-        if not self.density.params:
-            return False
-        gaussian, old = self.guide.gaussian(), self._param_scale
-        with seeded(self._steps):
-            x = gaussian.unwhiten(antithetic(8, gaussian.loc))[: self.density.plan.chunk]
+    def _param_scale_at(self, state: State, density: Density) -> Tensor | None:
+        old, q = self.param_scale, state.family.gaussian
+        if not density.params or self.num_steps % RESCALE_INTERVAL:
+            return old
+        with seeded(self.num_steps), density.at_params(state.params):
+            x = q.unwhiten(antithetic(8, q.loc))[: density.plan.chunk]
             # One run of any simulators is enough to find a scale.
-            new = param_scales(self.density, gaussian.loc[None] if self.density.layout.calls else x)
-        if old is not None and (new / old).log().abs().max() < math.log(RESCALE_FACTOR):
-            return False
-        self._param_scale = new
-        return True
+            new = param_scales(density, q.loc[None] if density.layout.calls else x)
+        # A new scale costs the optimiser its memory, so one within a factor of 2 is not worth it.
+        return old if old is not None and (new / old).log2().abs().max() < 1 else new
 
-    def _retreat(self, estimate: Estimate) -> Estimate:
-        """Too many draws had no density. If the mean has one, the way back is to narrow."""
-        gaussian = estimate.gaussian
-        centre = self.density.evaluate(gaussian.loc[None], gaussian.loc.new_ones(1))
-        if not (centre.values.sum() + centre.param_gradient.sum()).isfinite():
-            self.density.explain(gaussian.loc, "at the guide's mean")
-        ones = identity_like(gaussian.factor)
-        gradient = torch.zeros_like(estimate.gradient)
-        gradient[: gaussian.size] = gaussian.pack(torch.zeros_like(gaussian.loc), -ones / SQRT2)
-        return replace(
-            estimate,
-            elbo=-math.inf,
-            gradient=gradient,
-            precision=ones,
-            precision_noise=0.0,
-            smooth=None,
-            higher=None,
-        )
+
+def _retreat(estimate: Estimate, density: Density) -> Estimate:
+    """Too many draws had no density. If the mean has one, the way back is to narrow."""
+    q = estimate.gaussian
+    centre = density.evaluate(q.loc[None], q.loc.new_ones(1))
+    if not (centre.values.sum() + centre.param_gradient.sum()).isfinite():
+        density.explain(q.loc, "at the guide's mean")
+    ones, gradient = identity_like(q.factor), torch.zeros_like(estimate.gradient)
+    gradient[: q.size] = q.pack(torch.zeros_like(q.loc), -ones / SQRT2)
+    narrower = Estimate(q, -math.inf, estimate.elbo_se, gradient, ones, noise=estimate.noise)
+    return replace(narrower, param_scale=estimate.param_scale, draws=estimate.draws)

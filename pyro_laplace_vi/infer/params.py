@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..model.density import Density
+from ..model.density import Density, Params
 
 # Up to this many numbers, each has a scale of its own. Past it, each tensor has one.
 MAX_SEPARATE = 64
@@ -15,10 +15,17 @@ MAX_WHITENED_GRADIENT = 100.0
 
 def param_scales(density: Density, x: Tensor) -> Tensor:
     """How far each param can move before the mean log joint over `x` curves by half a nat."""
-    leaves = [leaf for name, leaf in density.params.items() if name not in density.extra_params]
-    # A guide's own are already in units of its sds.
-    units = x.new_ones(sum(leaf.numel() for leaf in density.extra_params.values()))
+    leaves = [leaf for name, leaf in density.params.items() if name not in density.whitened_params]
+    units = x.new_ones(
+        sum(map(torch.numel, density.params.values())) - sum(map(torch.numel, leaves))
+    )
     return torch.cat([_measured(density, x, leaves), units]) if leaves else units
+
+
+def by_param(flat: Tensor, params: Params) -> Params:
+    """A vector with an entry for each number in the params, cut into their shapes."""
+    parts = flat.split([value.numel() for value in params.values()])
+    return {name: part.view_as(params[name]).to(params[name]) for name, part in zip(params, parts)}
 
 
 def _measured(density: Density, x: Tensor, leaves: list[Tensor]) -> Tensor:
@@ -26,12 +33,12 @@ def _measured(density: Density, x: Tensor, leaves: list[Tensor]) -> Tensor:
         values = density.traced(x)
         gradient = _flat_gradient(values[values.isfinite()].mean(), leaves, create_graph=True)
         sizes = [leaf.numel() for leaf in leaves]
-        owners = torch.arange(len(gradient))
+        owners = torch.arange(len(gradient), device=x.device)
         if len(gradient) > MAX_SEPARATE:
-            owners = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+            owners = torch.repeat_interleave(owners.new_tensor(sizes))
         curvature = (gradient.detach() / MAX_WHITENED_GRADIENT).square()
         for owner in owners.unique() if gradient.requires_grad else ():
-            block = (owners == owner).to(gradient.device)
+            block = owners == owner
             probe = block * torch.randn_like(gradient).sign()
             try:
                 second_derivative = (

@@ -4,26 +4,26 @@ In a hierarchical model the joint mode is far from the mass, or absent. So every
 by its ELBO, and none is trusted.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
+from .. import budget
 from ..gaussian.draws import quadrature
-from ..gaussian.families import LOG_2PI, FullGaussian, Gaussian
+from ..gaussian.families import FullGaussian, Gaussian
 from ..model.density import Density
-from .modes import Laplace, ascend, by_gradients, by_values
-from .stopping import MAX_SPREAD, Improper
+from ..model.joint import Joint
+from .improper import is_unbounded, require_bounded
+from .modes import Mode, find_modes
 
 # Without gradients the check cannot look for other modes. So there are more climbs, and all finish.
-MAX_CHAINS, MAX_CHAINS_BY_VALUES = 4, 8
-# Extra chains are run only while all of them together compute no more numbers than this.
-CHAIN_WORK = 2**19
+MAX_CLIMBS, MAX_CLIMBS_BY_VALUES = 4, 8
 # The mode search needs dense matrices, which a mean-field guide should not pay for past this.
 MAX_SEARCH_DIM_FOR_MEAN_FIELD = 1000
 # Without gradients, each Hessian takes d^2 / 2 evaluations.
 MAX_SEARCH_DIM_BY_VALUES = 100
 JUDGING_DRAWS = 14
-# A prior this wide is improper, and says nothing about the scale.
-FLAT_SD = 1e15
 # The Laplace approximation is accepted if its ELBO is this near to the evidence that it implies.
 MAX_SHORTFALL = 1.0
 
@@ -35,25 +35,22 @@ def find_start(
     points = _starting_points(density, initial.loc, explore, gradients)
     family, candidates = type(initial), [initial]
     z, _ = quadrature(JUDGING_DRAWS, initial.loc)
+
+    def in_family(mode: Mode) -> Gaussian:
+        q = mode.gaussian
+        return q if family is FullGaussian else family.from_root(q.loc, q.factor)
+
     limit = MAX_SEARCH_DIM_FOR_MEAN_FIELD if family is not FullGaussian else initial.dim
     if initial.dim <= (limit if gradients else MAX_SEARCH_DIM_BY_VALUES):
-        measure = by_gradients if gradients else by_values
-        ends, path = ascend(density, points, measure, every=not gradients)
-        ends = _distinct(ends)
-        if not ends and family is not FullGaussian:
-            _refuse_a_ridge(path[-1])
-        modes: list[Gaussian] = [FullGaussian.from_root(end.loc, end.root) for end in ends]
-        if ends and all(place.log_joint < ends[0].log_joint + 1 for place in path):
-            elbos = _elbos(density, modes, z)
-            best = int(elbos.argmax())
-            implied = ends[best].log_joint + modes[best].log_det + initial.dim * LOG_2PI / 2
-            if elbos[best] > implied - MAX_SHORTFALL - 0.01 * initial.dim:
-                return family.from_root(ends[best].loc, ends[best].root)
-        candidates += [
-            family.from_root(place.loc, place.root)
-            for place in [*ends, *path]
-            if place.log_joint.isfinite()
-        ]
+        modes, path = find_modes(density, points, gradients=gradients, every=not gradients)
+        if not modes and family is not FullGaussian:  # It would sit on a ridge without noticing.
+            last = path[-1].gaussian
+            require_bounded(last, last.factor.diagonal().maximum(last.loc.abs().clamp(max=1)))
+        if modes and all(place.log_joint < modes[0].log_joint + 1 for place in path):
+            elbo, best = _elbos(density, [mode.gaussian for mode in modes], z).max(0)
+            if elbo > modes[best].log_mass - MAX_SHORTFALL - 0.01 * initial.dim:
+                return in_family(modes[best])
+        candidates += [in_family(place) for place in modes + path if math.isfinite(place.log_joint)]
     candidates.append(family(points[0], initial.factor))
     for narrowing in (1.0, 1e-3, 1e-6, 1e-9):
         scaled = [q.scaled(narrowing * by) for q in candidates for by in (1.0, 0.3, 0.03)]
@@ -63,15 +60,15 @@ def find_start(
     return candidates[-1]
 
 
-def prior_gaussian(density: Density, initial: Gaussian) -> tuple[Gaussian, bool]:
+def prior_gaussian(joint: Joint, initial: Gaussian) -> tuple[Gaussian, bool]:
     """A Gaussian like the prior, at no cost in runs, and whether the prior is proper.
 
     Flat coordinates get unit scale.
     """
     prior = find_start(
-        density.prior(), initial, explore=False, gradients=density.plan.accepts_gradients
+        joint.prior(), initial, explore=False, gradients=joint.plan.accepts_gradients
     )
-    flat = ~(prior.sd < FLAT_SD)
+    flat = is_unbounded(prior, initial.loc.abs().clamp(min=1))
     if not flat.any():
         return prior, True
     return prior.from_root(initial.loc.where(flat, prior.loc), prior.sd.where(~flat, 1.0)), False
@@ -99,28 +96,11 @@ def _starting_points(density: Density, loc: Tensor, explore: bool, gradients: bo
         values = heights(points)
     if not values.isfinite().any():
         density.explain(loc, "at any starting point tried")
-    most = MAX_CHAINS if gradients else MAX_CHAINS_BY_VALUES
-    chains = min(most, max(1, CHAIN_WORK // (density.plan.work * len(loc))))
+    most = MAX_CLIMBS if gradients else MAX_CLIMBS_BY_VALUES
+    climbs = min(most, max(1, budget.STEP_WORK // 2 // (density.plan.work * len(loc))))
     first = int(values.argmax())
     others = [i for i in values[:10].argsort(descending=True).tolist() if i != first]
-    return points[[first, *(i for i in others[: chains - 1] if values[i].isfinite())]]
-
-
-def _refuse_a_ridge(place: Laplace) -> None:
-    """A mean-field guide would sit on an endless ridge without noticing."""
-    q = FullGaussian.from_root(place.loc, place.root)
-    spread = q.sd / q.factor.diagonal().maximum(q.loc.abs().clamp(max=1))
-    if spread.max() > MAX_SPREAD:
-        raise Improper(int(spread.argmax()))
-
-
-def _distinct(ends: list[Laplace]) -> list[Laplace]:
-    """One end for each height: the rest are the same mode, or a mirror image of it."""
-    return [
-        end
-        for end, higher in zip(ends, [None, *ends])
-        if higher is None or higher.log_joint - end.log_joint > 0.05
-    ]
+    return points[[first, *(i for i in others[: climbs - 1] if values[i].isfinite())]]
 
 
 def _elbos(density: Density, candidates: list[Gaussian], z: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from ..errors import ModelError
+from ..private_api import tree_map
 from ..simulators.ledger import OutOfRuns, current_ledger
 from .promotion import Copies, Promotion, default_float64
 

@@ -9,13 +9,14 @@ from pyro.distributions.util import broadcast_shape
 from torch import Tensor
 
 from ..errors import ModelError
+from ..private_api import Message
 from .batching import map_in_loop
 from .data import as_tensor
 from .layout import Layout
 from .log_joint import counts, is_factor, or_masked, site_log_prob, site_mask
 from .program import Program
 from .prototype import plates_of
-from .replay import Message, Replay
+from .replay import Replay
 from .supports import elementwise, has_tensor_bounds, support_of
 from .validity import TOO_LARGE, parameter_checks, within_support
 

@@ -8,13 +8,13 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from .. import budget
 from ..errors import ModelError
+from ..private_api import is_deterministic, version_of
 from .format_1 import IGNORES_MASKS
 
 # Data are watched for changes at about this many entries, however large they are.
 WATCHED_ENTRIES = 1024
-# Larger data are not copied, which would double the memory that a fit needs: 128 MB in float64.
-MAX_COPIED_NUMBERS = 2**24
 
 
 def as_array(value: Any) -> np.ndarray | None:
@@ -51,12 +51,13 @@ def private_copy(value: Any) -> Any:
     """Data that a result can keep, whatever the user does to theirs. Anything else is unchanged.
 
     A masked array gets NaN under its mask, so that no conversion can turn those entries into data.
+    Very large data are not copied, which would double the memory that a fit needs.
     """
     if hides_entries(value) and (array := as_array(value)) is not None:
         return np.ma.array(array, mask=value.mask.copy())
     is_tensor = type(value) is Tensor and not value.requires_grad
     is_data = is_tensor or isinstance(value, np.ndarray) or hasattr(type(value), "iloc")
-    if not is_data or math.prod(value.shape) > MAX_COPIED_NUMBERS:
+    if not is_data or math.prod(value.shape) > budget.MEMORY:
         return value
     return value.clone() if is_tensor else value.copy()
 
@@ -87,7 +88,7 @@ def observe(msg: dict[str, Any]) -> None:
     """Make a site's data a tensor, and mask out whatever a NumPy mask hides in them."""
     msg["value"] = as_tensor(msg["value"])
     present, fn = getattr(msg["value"], "is_present", None), msg["fn"]
-    if present is None or msg["infer"].get("_deterministic"):
+    if present is None or is_deterministic(msg):
         return
     joined = 0
     while isinstance(fn, dist.Independent):
@@ -105,10 +106,6 @@ def signature_of(value: Any) -> tuple[Any, ...]:
     if isinstance(value, bool | int | float | str | None):
         return type(value), value
     return getattr(value, "shape", None), id(value), version_of(value), _some_entries(value)
-
-
-def version_of(value: Any) -> int | None:
-    return value._version if isinstance(value, Tensor) and not value.is_inference() else None
 
 
 def _some_entries(value: Any) -> bytes | None:

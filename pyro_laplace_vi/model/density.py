@@ -1,42 +1,21 @@
-"""The log joint of a model, for many points at once."""
+"""An unnormalised log density of flat unconstrained latents, for many points at once."""
 
-import copy
 import math
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from dataclasses import replace
-from functools import partial
-from types import MappingProxyType
-from typing import Any, NamedTuple, NoReturn, Self
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor
 
-from ..errors import CheckpointError, ModelError, SimulatorError
-from ..seeding import seeded
-from ..simulators.signature import Signature
-from ..simulators.simulator import Simulator
+from ..errors import CheckpointError, ModelError
 from .batching import NUMERICAL_ERRORS
-from .checks import explain_non_finite, has_gaps
 from .layout import Layout
-from .log_joint import log_joint, log_terms
-from .plan import Plan, make_plan
-from .program import Program
-from .replay import Replay
+from .plan import Plan
 
-Solver = Callable[[int, Simulator, Signature, Tensor], tuple[Tensor, Tensor]]
-"""Answers a model's n-th simulator call for rows of inputs, with outputs and log weights."""
-
-
-class OutputsChanged(SimulatorError):
-    """Most runs have another shape than the first one had."""
-
-
-def run_simulator(
-    index: int, simulator: Simulator, signature: Signature, inputs: Tensor
-) -> tuple[Tensor, Tensor]:
-    outputs = simulator.run(signature, inputs)[1]
-    return outputs, torch.where(outputs.isnan().any(-1), -torch.inf, 0.0).to(outputs)
+Params = Mapping[str, Tensor]
 
 
 class Evaluation(NamedTuple):
@@ -48,108 +27,62 @@ class Evaluation(NamedTuple):
     """The gradient by the model's params, flattened, joined, and summed with the weights."""
 
 
-class Density:
-    """A program's log joint as a function of flat unconstrained latents, Jacobians included.
+@dataclass(frozen=True, eq=False)
+class Density(ABC):
+    """What inference knows of a model. A subclass gives `traced`, and the rest follows from it."""
 
-    A model's simulators are answered first, for the whole batch. Their outputs then ride in further
-    columns of each point, so the model is vmapped or looped like any other.
+    layout: Layout
+    plan: Plan
+    params: Params
+    """The unconstrained tensors that it reads, and that are trained along with the posterior."""
 
-    Nothing outside sets its attributes. Each `with_` method gives a variant.
-    """
+    @abstractmethod
+    def traced(self, x: Tensor) -> Tensor:
+        """The log density at each row, in one piece and with its autograd graph."""
 
-    extra_params: Mapping[str, Tensor] = MappingProxyType({})
-    """Params of a guide that a derived density depends on."""
+    @abstractmethod
+    def explain(self, x: Tensor, where: str) -> NoReturn:
+        """Raise the reason why the density is not finite at a point."""
 
-    def __init__(
-        self, program: Program, layout: Layout, x: Tensor, like: "Density | None" = None
-    ) -> None:
-        """`x` is any point at which the model runs. `like` has data of the same shape, if given."""
-        # Simulator calls have the shapes that they have on all rows.
-        self.program = program.on_all_rows() if layout.calls and layout.minibatches else program
-        self.layout, self.example = layout, x.detach()
-        self.solver: Solver = run_simulator
-        self.seed = 0
-        """Fixes the minibatch, so that all points and all calls see the same one."""
-        self.indices: dict[str, Tensor] = {}
-        """Minibatches that a guide has drawn, by plate."""
-        self.last_run: dict[str, Any] = dict(like.last_run) if like else {}
-        self.plan: Plan = (
-            like.plan
-            if like
-            else make_plan(self._at_point, layout.with_example_outputs(x), self.last_run, layout)
-        )
-
-    @property
-    def params(self) -> dict[str, Tensor]:
-        """The unconstrained params that the model reads."""
-        return self.last_run["params"]
-
-    @property
-    def simulators(self) -> list[Simulator]:
-        """The simulator behind each of the model's calls."""
-        return self.last_run["simulators"]
-
-    def has_same_rows(self, other: "Density") -> bool:
-        """Whether both models last passed the same indices as their plates' `subsample`."""
-        rows, others = self.last_run["given_rows"], other.last_run["given_rows"]
-        return rows.keys() == others.keys() and all(rows[n].equal(others[n]) for n in rows)
+    @abstractmethod
+    def with_seed(self, seed: int) -> Self:
+        """The same on another random minibatch."""
 
     @property
     def has_gradients(self) -> bool:
         return self.plan.accepts_gradients
 
-    def with_solver(self, solver: Solver) -> Self:
-        return self._with(solver=solver)
+    @property
+    def whitened_params(self) -> Collection[str]:
+        """The params whose units are already sds of the posterior."""
+        return ()
 
-    def with_seed(self, seed: int) -> Self:
-        """On another random minibatch."""
-        return self._with(seed=seed)
+    def param_values(self) -> Params:
+        return {name: leaf.detach().clone() for name, leaf in self.params.items()}
 
-    def with_minibatch(self, indices: dict[str, Tensor]) -> Self:
-        return self._with(indices=indices)
+    @contextmanager
+    def at_params(self, values: Params) -> Iterator[None]:
+        """Give the params other values for a while. Backward passes must be made inside too.
 
-    def with_no_other_rows(self) -> Self:
-        """The rows that its plates are given are all the data that there are."""
-        return self._with(plan=replace(self.plan, subsampled=()))
-
-    def _with(self, **changes: Any) -> Self:
-        twin = copy.copy(self)
-        vars(twin).update(changes)
-        return twin
-
-    def example_solver(
-        self, index: int, simulator: Simulator, signature: Signature, inputs: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """A solver that spends no runs, and always gives the same outputs."""
-        example = self.layout.calls[index].example
-        return example.expand(len(inputs), -1), inputs.new_zeros(len(inputs))
-
-    @torch.no_grad()
-    def simulator_inputs(self, x: Tensor) -> Tensor:
-        """The inputs of all simulator calls at each row, joined, at no cost in runs."""
-        calls = range(len(self.layout.calls))
-        return torch.cat([self._map(partial(self._inputs_at, index), x) for index in calls], -1)
-
-    def prior(self) -> "Density":
-        """What is known before any simulator runs."""
-        program = self.program.before_simulators()
-        return self._with(solver=self.example_solver, program=program, last_run=dict(self.last_run))
-
-    def explain(self, x: Tensor, where: str) -> NoReturn:
-        """Raise the reason why the density is not finite at a point."""
-        explain_non_finite(self.program, self.layout, self.solved(x[None])[0], where)
-
-    def has_gaps(self) -> bool:
-        return any(map(has_gaps, self.program.inputs()))
+        A module reads its own tensors, so their values cannot be passed to it in any other way.
+        """
+        before = {name: leaf.data for name, leaf in self.params.items()}
+        try:
+            for name, leaf in self.params.items():
+                leaf.data = values.get(name, leaf.data).to(leaf)
+            yield
+        finally:
+            for name, leaf in self.params.items():
+                leaf.data = before[name]
 
     def log_joint(self, x: Tensor) -> Tensor:
-        """The log joint at each row, or minus infinity where it is not finite."""
+        """The log density at each row, or minus infinity where it is not finite."""
         with torch.no_grad():
             x = self._paid_for(x)
             return self._in_chunks(lambda rows: self._values_only(x[rows]), x, 0).values
 
     def evaluate(self, x: Tensor, weights: Tensor | None = None) -> Evaluation:
-        """The log joint and its gradient at each row. Given weights, also by the model's params."""
+        """The log density and its gradient at each row. Given weights, also by the params."""
         x = self._paid_for(x)
 
         def on(rows: slice) -> Evaluation:
@@ -165,52 +98,9 @@ class Density:
         values, _, param_gradient = self.evaluate(x, x.new_full((len(x),), 1 / len(x)))
         return values, param_gradient
 
-    def traced(self, x: Tensor) -> Tensor:
-        """The log joint at each row, in one piece and with its autograd graph."""
-        x = self.solved(x)
-        values = self._map(self._at_point, x)
-        return values + x[:, -1] if self.layout.calls else values
-
-    def terms(self, x: Tensor) -> Tensor:
-        """The elementwise terms that add up to `traced`."""
-        return self._map(lambda point: log_terms(Replay(self.layout, point).run(self.program)), x)
-
-    def solved(self, x: Tensor) -> Tensor:
-        """Each row followed by its simulator outputs and their log weight, if it lacks them."""
-        if not self.layout.calls or x.shape[-1] > self.layout.dim:
-            return x
-        log_weight = x.new_zeros(len(x))
-        for index, call in enumerate(self.layout.calls):
-            inputs = self._map(partial(self._inputs_at, index), x)
-            outputs, weight = self.solver(index, self.simulators[index], call.inputs, inputs)
-            if outputs.shape[-1] != call.outputs.size:
-                raise OutputsChanged(
-                    f"Simulator {self.simulators[index].name!r} gave {call.outputs.size} numbers "
-                    f"at first, and now gives {outputs.shape[-1]}. Make a new guide."
-                )
-            x, log_weight = torch.cat([x, outputs], -1), log_weight + weight
-        return torch.cat([x, log_weight[:, None]], -1)
-
     def _paid_for(self, x: Tensor) -> Tensor:
-        # Real runs go as one batch. A stand-in is cheap, and is asked chunk by chunk.
-        return self.solved(x.detach()) if self.solver is run_simulator else x
-
-    def _map(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        with seeded(self.seed) if self.plan.is_random else nullcontext():
-            return self.plan.batcher.map(fn, x)
-
-    def _at_point(self, point: Tensor) -> Tensor:
-        run = Replay(self.layout, point, indices=self.indices).run(self.program)
-        self.last_run.update(
-            params={name: leaf for name, leaf in run.params.items() if leaf.requires_grad},
-            simulators=run.simulators,
-            subsampled=tuple(run.subsampled),
-            given_rows={n: rows for n, rows in run.given_rows.items() if n in run.subsampled},
-        )
-        return log_joint(run)
-
-    def _inputs_at(self, index: int, point: Tensor) -> Tensor:
-        return Replay(self.layout, point).inputs_of_call(self.program, index)
+        """The rows, with whatever must be computed for all of them before they are chunked."""
+        return x
 
     def _values_only(self, x: Tensor) -> Evaluation:
         values = self.traced(x).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
@@ -261,24 +151,8 @@ class Density:
         return Evaluation(values, gradients, param_gradient)
 
 
-class ByDifferences(Density):
-    """A density whose gradients come from central differences with the given steps."""
-
-    has_gradients = True
-
-    def __init__(self, density: Density, steps: Tensor) -> None:
-        vars(self).update(vars(density))
-        self.steps = steps
-
-    def evaluate(self, x: Tensor, weights: Tensor | None = None) -> Evaluation:
-        steps = self.steps
-        offsets = torch.cat([steps.new_zeros(1, len(steps)), steps.diag(), -steps.diag()])
-        values = self.log_joint((x[:, None] + offsets).flatten(0, 1)).view(len(x), -1)
-        centre, ahead, behind = values.split([1, len(steps), len(steps)], 1)
-        valid = values.isfinite().all(1, keepdim=True)
-        gradients = torch.where(valid, (ahead - behind) / (2 * steps), 0.0)
-        param_gradient = x.new_zeros(0)
-        if weights is not None and self.params:
-            with torch.enable_grad():
-                param_gradient = self._with_gradients(x, weights).param_gradient
-        return Evaluation(centre.where(valid, -torch.inf)[:, 0], gradients, param_gradient)
+@torch.no_grad()
+def assign(leaves: Params, values: Params) -> None:
+    """Write values into the tensors of the same names."""
+    for name in leaves.keys() & values.keys():
+        leaves[name].copy_(values[name])

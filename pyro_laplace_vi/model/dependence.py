@@ -7,11 +7,12 @@ from pyro import poutine
 from torch import Tensor
 
 from ..errors import ModelError
+from ..private_api import Message
 from .batching import map_in_loop
 from .layout import Layout
 from .log_joint import log_joint, site_mask
 from .program import Program
-from .replay import Message, Replay
+from .replay import Replay
 from .supports import bijection, has_tensor_bounds
 
 

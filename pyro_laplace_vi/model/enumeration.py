@@ -17,6 +17,13 @@ from pyro.poutine.enum_messenger import EnumMessenger
 from torch import Tensor
 
 from ..errors import ModelError
+from ..private_api import (
+    dimension_symbols,
+    enumeration_symbol,
+    is_deterministic,
+    symbols_of,
+    with_symbols,
+)
 
 
 class Enumerate(EnumMessenger):
@@ -36,14 +43,12 @@ class Elimination(LogRing):
         self.trace.nodes.update(sites)
         self.trace.symbolize_dims()
         self.symbols = {
-            name: msg["infer"]["_enumerate_symbol"]
-            for name, msg in sites.items()
-            if "_enumerate_symbol" in msg["infer"]
+            name: symbol for name, msg in sites.items() if (symbol := enumeration_symbol(msg))
         }
         factors: OrderedDict[frozenset[str], list[Tensor]] = OrderedDict()
         scales, total = {}, torch.zeros((), dtype=torch.float64)
         for name, msg in sites.items():
-            if msg["infer"].get("_deterministic"):
+            if is_deterministic(msg):
                 continue
             factor = self._pack(name, log_probs[name])
             if factor is None:
@@ -61,8 +66,8 @@ class Elimination(LogRing):
         terms = list(terms)
         # Latest first: leaves before roots, which keeps chains and trees small.
         for dim in sorted(dims, reverse=True):
-            table = _add([term for term in terms if dim in term._pyro_dims])
-            terms = [term for term in terms if dim not in term._pyro_dims]
+            table = _add([term for term in terms if dim in symbols_of(term)])
+            terms = [term for term in terms if dim not in symbols_of(term)]
             self.tables.append((dim, table))
             terms.append(_reduce(torch.logsumexp, table, dim))
         return _add(terms)
@@ -71,11 +76,10 @@ class Elimination(LogRing):
         """One joint draw of the enumerated sites from their posterior."""
         chosen: dict[str, Tensor] = {}
         for dim, table in reversed(self.tables):
-            for parent in chosen.keys() & set(table._pyro_dims):  # type: ignore[attr-defined]
+            for parent in chosen.keys() & set(symbols_of(table)):
                 table = packed.gather(table, chosen[parent], parent)
             gumbel = table - (-torch.rand_like(table).log()).log()
-            gumbel._pyro_dims = table._pyro_dims  # type: ignore[attr-defined]
-            chosen[dim] = _reduce(torch.argmax, gumbel, dim)
+            chosen[dim] = _reduce(torch.argmax, with_symbols(gumbel, symbols_of(table)), dim)
         return {name: self._value(name, chosen.get(dim)) for name, dim in self.symbols.items()}
 
     def _value(self, name: str, index: Tensor | None) -> Tensor:
@@ -87,7 +91,7 @@ class Elimination(LogRing):
 
     def _pack(self, name: str, log_prob: Tensor) -> Tensor | None:
         """The log probabilities with named dimensions, or None if none is enumerated."""
-        symbols = self.trace.nodes[name]["infer"]["_dim_to_symbol"]
+        symbols = dimension_symbols(self.trace.nodes[name])
         dims = [dim for dim in range(-log_prob.dim(), 0) if log_prob.shape[dim] > 1]
         if not any(symbols.get(dim) in self.symbols.values() for dim in dims):
             return None
@@ -101,15 +105,12 @@ class Elimination(LogRing):
 
 def _add(terms: list[Any]) -> Tensor:
     aligned = packed.broadcast_all(*terms)
-    total = sum(aligned[1:], aligned[0])
-    total._pyro_dims = aligned[0]._pyro_dims
-    return total
+    return with_symbols(sum(aligned[1:], aligned[0]), symbols_of(aligned[0]))
 
 
 def _reduce(reduction: Any, table: Any, dim: str) -> Tensor:
-    reduced = reduction(table, table._pyro_dims.index(dim))
-    reduced._pyro_dims = table._pyro_dims.replace(dim, "")
-    return reduced
+    symbols = symbols_of(table)
+    return with_symbols(reduction(table, symbols.index(dim)), symbols.replace(dim, ""))
 
 
 def _common_scale(scales: Mapping[str, Any]) -> float:

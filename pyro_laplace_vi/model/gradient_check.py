@@ -13,7 +13,6 @@ NODES = 5
 ZOOMS = 5
 # The largest error allowed in a whitened slope, which is about the error it causes in a mean.
 TOLERANCE = 0.02
-START_SD = 0.01
 
 
 def has_true_gradients(density: Density, q: Gaussian) -> bool:
@@ -41,7 +40,12 @@ def has_true_gradients(density: Density, q: Gaussian) -> bool:
 def has_true_gradients_near(density: Density, x: Tensor) -> bool:
     """The same before anything is known of the posterior's scale."""
     with seeded(0):
-        return has_true_gradients(density, DiagonalGaussian(x, torch.full_like(x, START_SD)))
+        return has_true_gradients(density, close_to(x))
+
+
+def close_to(x: Tensor) -> Gaussian:
+    """Where derivatives are tested at the start."""
+    return DiagonalGaussian(x, torch.full_like(x, 0.01))
 
 
 def wrong_gradients() -> ModelError:

@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import budget
+from ..gaussian.differences import differences
 from ..gaussian.families import Gaussian
+from ..seeding import seeded
 from .batching import Batcher
 from .density import Density
-from .plan import REUSED_NUMBERS
+from .gradient_check import has_true_gradients
 
 
 def slope(value: Tensor, x: Tensor, *, graph: bool) -> Tensor:
@@ -23,7 +26,7 @@ def slope(value: Tensor, x: Tensor, *, graph: bool) -> Tensor:
 def hessian_products(density: Density, x: Tensor, vectors: Tensor) -> Tensor:
     """Each row of `vectors` times the Hessian at `x`, with gradients by `x` and the params."""
     # A product needs none of the model's own intermediates again, so its chunks can be larger.
-    chunks = vectors.split(max(1, 2 * REUSED_NUMBERS // density.plan.work))
+    chunks = vectors.split(max(1, 2 * budget.CHUNK // density.plan.work))
     if len(chunks) == 1:
         return _multiplier(density, x, graph=torch.is_grad_enabled())(vectors)
     return _InChunks.apply(density, chunks, x, *density.params.values())
@@ -90,10 +93,23 @@ def has_second_derivatives(density: Density, q: Gaussian) -> bool:
         return False
     # Far from the posterior, only a long step rises above the rounding of the gradients.
     steps = x.new_tensor([1.0, 1e-1, 1e-3, 1e-5, 1e-7])[:, None]
-    values, gradients, _ = density.evaluate(
-        torch.cat([x + steps * direction, x - steps * direction])
+
+    def gradients(points: Tensor) -> Tensor:
+        values, slopes, _ = density.evaluate(points)
+        return q.pull(slopes).where(values.isfinite()[:, None], torch.nan)
+
+    errors = (differences(gradients, x[None], steps * direction).first[0] / steps - exact).norm(
+        dim=-1
     )
-    ahead, behind = gradients.chunk(2)
-    errors = (q.pull(ahead - behind) / (2 * steps) - exact).norm(dim=-1)
-    at_an_edge = not values.view(2, -1)[:, 2:].isfinite().all()
-    return at_an_edge or bool((errors <= 1e-3 * (1 + exact.norm())).any())
+    at_an_edge = errors[2:].isnan().any()
+    return bool(at_an_edge or (errors <= 1e-3 * (1 + exact.norm())).any())
+
+
+def is_twice_differentiable(density: Density, near: Gaussian) -> bool:
+    if not density.has_gradients:
+        return False
+    with seeded(0):
+        try:
+            return has_true_gradients(density, near) and has_second_derivatives(density, near)
+        except RuntimeError:
+            return False

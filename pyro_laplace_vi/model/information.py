@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import budget
 from ..seeding import seeded
 from .density import Density
 from .hessians import hessian_products
@@ -15,8 +16,6 @@ MAX_SURVEYS = 4
 # Entries may vanish at a special point, such as the origin, and not beside it.
 JITTER = 1e-3
 ROUNDING = 1e-7
-# A sketch is made only of an information that takes this many numbers to compute.
-MIN_SKETCHED_WORK = 2**21
 MIN_PROBES = 4
 # How far the eigenvalues of a known information may be off, as a share: a root mean square.
 MAX_LAG = 0.05
@@ -41,7 +40,7 @@ class Information:
         needed = len(self.colouring.probes) if self.colouring else len(x)
         # So many probes keep their noise in the ELBO's gradient below that of one particle.
         count = max(MIN_PROBES, 4 * len(x) ** 2 // density.plan.work)
-        is_costly = needed > 8 * count and needed * density.plan.work > MIN_SKETCHED_WORK
+        is_costly = needed > 8 * count and needed * density.plan.work > budget.STEP_WORK
         if known is None or not is_costly:
             return self._exact(density, x, basis)
         probes = torch.randn(count, len(x)).to(x).sign()

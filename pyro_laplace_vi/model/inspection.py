@@ -9,6 +9,7 @@ from pyro.infer.autoguide import init_to_sample
 from torch import Tensor
 
 from ..errors import CheckpointError, ModelError, SimulatorError
+from ..private_api import Message, is_custom_start
 from .checks import check_observed, check_shape, has_gaps
 from .dependence import drop_masked_entries, mark_moving_supports, mark_simulated
 from .layout import Call, Layout, Site
@@ -25,7 +26,6 @@ from .prototype import (
     plates_of,
     prototype,
 )
-from .replay import Message
 from .supports import bijection
 from .validity import is_user_defined
 
@@ -136,7 +136,7 @@ def _unconstrain(msg: Message, support: Any) -> Tensor:
             f"{tuple(value.shape)}."
         ) from None
     start = bijection(support).inv(value.double()).detach()
-    if not start.isfinite().all() and getattr(msg["value"], "_pyro_custom_init", True):
+    if not start.isfinite().all() and is_custom_start(msg["value"]):
         raise ModelError(f"Site {name!r} starts outside its support. Correct its init_loc_fn.")
     # The median of a very diffuse prior can round to the edge of its support.
     return start.nan_to_num(0.0, 0.0, 0.0)

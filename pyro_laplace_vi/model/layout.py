@@ -138,6 +138,15 @@ class Layout:
         return [name for name, site in self.sites.items() if site.moves]
 
     @property
+    def frames(self) -> list[Any]:
+        """The vectorised plates around the latents."""
+        return [frame for site in self.sites.values() for frame in site.frames]
+
+    @property
+    def has_subsampled_latents(self) -> bool:
+        return any(frame.size != frame.full_size for frame in self.frames)
+
+    @property
     def free_derived(self) -> dict[str, torch.Size]:
         """The derived sites that cost no simulator runs."""
         return {name: shape for name, shape in self.derived.items() if name not in self.simulated}

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from ..gaussian.families import LOG_2PI
+from ..private_api import Message, is_deterministic, mask_of
 from .enumeration import Elimination
-from .replay import Message, Replay
+from .replay import Replay
 from .validity import (
     TOO_LARGE,
     checked_distributions,
@@ -42,7 +43,7 @@ def log_joint(run: Replay) -> Tensor:
 
 def counts(msg: Message) -> bool:
     """Whether a site has any part in the log joint."""
-    return msg["mask"] is not False and not msg["infer"].get("_deterministic")
+    return msg["mask"] is not False and not is_deterministic(msg)
 
 
 def is_factor(msg: Message) -> bool:
@@ -156,5 +157,5 @@ def site_mask(msg: Message) -> Tensor:
     """Which entries of the batch shape count, by `poutine.mask` and by `Distribution.mask`."""
     mask, fn = torch.as_tensor(True if msg["mask"] is None else msg["mask"]), msg["fn"]
     while isinstance(fn, dist.MaskedDistribution):
-        mask, fn = mask & fn._mask, fn.base_dist
+        mask, fn = mask & mask_of(fn), fn.base_dist
     return mask

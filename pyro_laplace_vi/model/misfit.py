@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..seeding import seeded
 from .batching import map_in_loop
-from .density import Density
+from .joint import Joint
 from .log_joint import counts, is_factor, site_log_prob
 from .replay import Replay
 
@@ -17,19 +17,19 @@ MISFIT_SDS = 4.0
 
 
 @torch.no_grad()
-def is_misfit(density: Density, row: Tensor) -> bool:
+def is_misfit(joint: Joint, row: Tensor) -> bool:
     """Compare the data's log likelihood with that of data drawn from the model.
 
-    `row` is a point followed by its simulator outputs. With Gaussian noise, the data misfit if
+    `row` is a point at which any simulators have run. With Gaussian noise, the data misfit if
     their chi-squared is more than twice its expectation, by more than chance explains.
     """
-    if density.layout.enumerated:
+    if joint.layout.enumerated or not joint.layout.num_observed:
         return False
 
     def shortfalls(point: Tensor) -> Tensor:
-        run, total = Replay(density.layout, point).run(density.program), point.new_zeros(REPLICATES)
+        run, total = Replay(joint.layout, point).run(joint.program), point.new_zeros(REPLICATES)
         for name, msg in run.sites.items():
-            is_data = msg["is_observed"] and counts(msg) and name not in density.layout.derived
+            is_data = msg["is_observed"] and counts(msg) and name not in joint.layout.derived
             if is_data and not is_factor(msg):
                 observed = site_log_prob(run, name)
                 with suppress(NotImplementedError):
@@ -39,7 +39,7 @@ def is_misfit(density: Density, row: Tensor) -> bool:
         return total
 
     with seeded(0):
-        (gaps,) = map_in_loop(shortfalls, row[None])
+        (gaps,) = map_in_loop(shortfalls, joint.solved(row[None]))
     # For n Gaussian observations the variance is n / 2, which is also what doubling costs.
     return bool(gaps.mean() > gaps.var() + MISFIT_SDS * gaps.std())
 

@@ -1,22 +1,21 @@
 """How a model is best run, learned from one trial."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from .. import budget
+from ..seeding import random_state, seeded
 from .batching import Batcher, first_that_works
 from .layout import Layout
+from .log_joint import log_joint
+from .program import Program
+from .replay import Replay
 
 # Numbers in a chunk's largest tensor. Elementwise work is fastest while that stays in cache.
 CACHED_NUMBERS = 2**18
-# The allocator reuses blocks of under 32 MB. Larger ones are faulted in anew, at twice the cost.
-REUSED_NUMBERS = 4_100_000
-# Numbers that a chunk may keep for its backward pass: 512 MB.
-MAX_NUMBERS = 2**26
 # Starting one tensor operation takes as long as computing about this many numbers.
 OPERATION_WORK = 2**11
 TYPICAL_OPERATIONS = 16
@@ -42,13 +41,16 @@ class Plan:
         return min(2 ** (work // self.work).bit_length() // 2, most)
 
 
-def make_plan(
-    at_point: Callable[[Tensor], Tensor], x: Tensor, last_run: Mapping[str, Any], layout: Layout
-) -> Plan:
+def make_plan(program: Program, layout: Layout, x: Tensor) -> tuple[Plan, Replay]:
     """Run the log joint on two copies of `x`, and measure what autograd keeps."""
+    runs: list[Replay] = []
     points = x.detach().expand(2, -1).clone().requires_grad_()
     own: list[int] = []
     shared: list[int] = []
+
+    def at_point(point: Tensor) -> Tensor:
+        runs[:] = [Replay(layout, point).run(program)]
+        return log_joint(runs[0])
 
     def measure(saved: Tensor) -> Tensor:
         (own if saved.requires_grad else shared).append(saved.numel())
@@ -71,20 +73,21 @@ def make_plan(
             batcher.map(at_point, points)  # `torch.func` cannot be measured in that way.
             own[:] = [2 * layout.num_observed] * TYPICAL_OPERATIONS
 
-    before = torch.get_rng_state()
-    try:
-        batcher, _ = first_that_works(attempt)
-    except (RuntimeError, TypeError):
-        points = points.detach()
-        batcher, _ = first_that_works(attempt)
-    is_random = not torch.equal(before, torch.get_rng_state())
-    torch.set_rng_state(before)
+    with seeded(0):
+        before = random_state()
+        try:
+            batcher, _ = first_that_works(attempt)
+        except (RuntimeError, TypeError):
+            points = points.detach()
+            batcher, _ = first_that_works(attempt)
+        is_random = not all(map(torch.equal, before, random_state()))
     work = max(sum(own) // 2, len(x))
     largest = max([len(x), *(size // 2 for size in own)])
     # Each chunk reads the shared data again, so large data call for larger chunks.
-    chunk = min(max(CACHED_NUMBERS, max(shared, default=0) // 16), REUSED_NUMBERS) // largest
-    chunk = max(1, min(chunk, MAX_NUMBERS // (2 * work)))
+    chunk = min(max(CACHED_NUMBERS, max(shared, default=0) // 16), budget.CHUNK) // largest
+    chunk = max(1, min(chunk, budget.MEMORY // work))
     overhead = OPERATION_WORK * (len(own) + TYPICAL_OPERATIONS)
     work = work if batcher.vectorised else work + overhead // 2
-    subsampled = last_run["subsampled"]
-    return Plan(batcher, chunk, work, overhead, points.requires_grad, is_random, subsampled)
+    subsampled = tuple(runs[0].subsampled)
+    plan = Plan(batcher, chunk, work, overhead, points.requires_grad, is_random, subsampled)
+    return plan, runs[0]

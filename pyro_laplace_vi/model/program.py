@@ -1,15 +1,14 @@
 """A model bound to its arguments."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyro
 from pyro.poutine.messenger import Messenger
 from torch.distributions.constraints import Constraint
-from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map
 
+from ..private_api import tree_flatten_with_path, tree_leaves, tree_map, whole_plates
 from .data import as_tensor, signature_of
 from .format_1 import IGNORES_MASKS, switched
 from .supports import support_of
@@ -53,6 +52,9 @@ class Program:
     def is_same_data(self, other: "Program") -> bool:
         return self.signature == other.signature
 
+    def has_same_shapes(self, other: "Program") -> bool:
+        return [part[0] for part in self.signature] == [part[0] for part in other.signature]
+
     def with_tensors(self) -> "Program":
         """The same program with NumPy and pandas arguments as tensors."""
         args, kwargs = tree_map(as_tensor, (self.args, self.kwargs))
@@ -94,21 +96,5 @@ class _OnAllRows:
     even_given: bool = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _whole_plates(self.even_given):
+        with whole_plates(self.even_given):
             return self.model(*args, **kwargs)
-
-
-@contextmanager
-def _whole_plates(even_given: bool) -> Iterator[None]:
-    # No handler can do this: a plate checks the indices it is handed against its subsample_size.
-    original = pyro.plate._subsample
-
-    def whole(name: str, size: int | None, _size: Any, indices: Any, *rest: Any) -> Any:
-        keep = indices is not None and (len(indices) == size or not even_given)
-        return original(name, size, None, indices if keep else None, *rest)
-
-    pyro.plate._subsample = staticmethod(whole)
-    try:
-        yield
-    finally:
-        pyro.plate._subsample = staticmethod(original)

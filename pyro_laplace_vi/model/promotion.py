@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .data import as_array, as_tensor, hides_entries, version_of
+from ..private_api import tree_map_only, version_of
+from .data import as_array, as_tensor, hides_entries
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.uint16, torch.uint32)

@@ -14,6 +14,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from ..errors import CheckpointError, ModelError, SimulatorError, SimulatorStopped
+from ..private_api import Message, as_default_start, without_function_modes
 from ..simulators.ledger import OutOfRuns, current_ledger
 from ..simulators.signature import Signature
 from ..simulators.simulator import output_dtype
@@ -22,7 +23,7 @@ from .data import as_tensor, observe
 from .layout import Call
 from .program import Program
 from .promotion import Promotion
-from .replay import Finished, Message
+from .replay import Finished
 from .supports import bijection
 
 InitFn = Callable[[Message], Tensor]
@@ -110,7 +111,7 @@ class _Start(InitMessenger):
         simulator, inputs = msg["args"]
         signature, self.has_simulated = Signature.of_inputs(inputs), True
         if (known := current_ledger().example(len(self.calls))) is None:
-            with torch._C.DisableTorchFunction():  # The solver must not be promoted.
+            with without_function_modes():  # The solver must not be promoted.
                 known = simulator.run_once(inputs, afresh=self.afresh)
         outputs, example = known
         msg.update(value=outputs.tensors(example.to(output_dtype(inputs), copy=True)), stop=True)
@@ -137,7 +138,7 @@ class _Start(InitMessenger):
         if value is None and _can_unconstrain(support):
             transform = bijection(support)
             value = transform(torch.zeros(transform.inverse_shape(fn.batch_shape + fn.event_shape)))
-            value._pyro_custom_init = False
+            value = as_default_start(value)
         elif value is not None and not isinstance(value, Tensor):
             value = torch.as_tensor(value, dtype=torch.get_default_dtype())
         if self.with_graph and value is not None:

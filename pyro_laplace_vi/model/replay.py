@@ -10,6 +10,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from ..errors import ModelError
+from ..private_api import Message, unconstrained_leaf
 from ..simulators.signature import Signature
 from .data import as_tensor, observe
 from .enumeration import Enumerate
@@ -17,8 +18,6 @@ from .layout import Layout, Site
 from .program import Program
 from .supports import bijection, is_real
 from .validity import checked_distributions
-
-Message = dict[str, Any]
 
 
 class Finished(Exception):
@@ -107,7 +106,7 @@ class Replay(Messenger):
     def _postprocess_message(self, msg: Message) -> None:
         name = msg["name"]
         if msg["type"] == "param":
-            self.params[name] = _leaf(msg["value"])
+            self.params[name] = unconstrained_leaf(msg["value"])
         elif msg["type"] == "sample" and site_is_subsample(msg):
             self.indices[name] = msg["value"]
             if len(msg["value"]) < msg["fn"].size:
@@ -152,13 +151,6 @@ class Replay(Messenger):
         value = transform(unconstrained)
         self.log_jacobians.append(weight * site.log_jacobian(transform, unconstrained, value))
         return value
-
-
-def _leaf(value: Tensor) -> Tensor:
-    """The unconstrained tensor behind a param's value."""
-    if hasattr(value, "unconstrained"):
-        return value.unconstrained()
-    return getattr(value, "_pyro_unconstrained_param", value)
 
 
 def _changed_calls() -> ModelError:

@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from threadpoolctl import ThreadpoolController
 
+from .. import budget
 from .density import Density
-
-# Below this many numbers in a Hessian's worth of gradients, threads save next to nothing.
-MIN_THREADED_WORK = 2**21
 
 _controller = cache(ThreadpoolController)
 
@@ -20,7 +18,7 @@ def threads_for(density: Density) -> AbstractContextManager[Any]:
 
     This limits OpenMP itself, because `torch.set_num_threads` changes MKL's state for good.
     """
-    is_small = density.plan.work * density.layout.dim < MIN_THREADED_WORK
+    is_small = density.plan.work * density.layout.dim < 2 * budget.STEP_WORK
     # A user's solver may want the threads itself.
     if not is_small or density.layout.calls or torch.get_num_threads() == 1:
         return nullcontext()

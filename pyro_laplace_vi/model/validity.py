@@ -15,6 +15,7 @@ from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
+from ..private_api import gamma_concentration, mask_of
 from .format_1 import IGNORES_VALIDITY
 from .supports import all_rightmost, elementwise, is_real, support_of, within_bounds
 
@@ -55,9 +56,8 @@ def parameter_checks(fn: Any, *, every: bool = False) -> Iterator[ParameterCheck
     """
     if IGNORES_VALIDITY.get() or (isinstance(fn, _SELF_CHECKING) and not every):
         return
-    if isinstance(fn, dist.GammaGaussianHMM):  # It does not keep its Gamma distribution.
-        concentration = fn._init.alpha + 1 - fn.hidden_dim / 2
-        yield ParameterCheck("concentration", constraints.positive, concentration > 0)
+    if isinstance(fn, dist.GammaGaussianHMM):
+        yield ParameterCheck("concentration", constraints.positive, gamma_concentration(fn) > 0)
     parts = _parts(fn)
     for name, constraint in _constraints(fn).items():
         # A property reads a parameter of a part, if there are parts. A lazy one is never given.
@@ -180,4 +180,4 @@ def _by_entry(valid: Tensor, shape: torch.Size, fn: Any) -> Tensor:
 def _or_masked(valid: Any, fn: Any) -> Any:
     if valid is None or not isinstance(fn, dist.MaskedDistribution):
         return valid
-    return valid | ~torch.as_tensor(fn._mask)
+    return valid | ~mask_of(fn)

@@ -5,15 +5,13 @@ from functools import partial
 
 from torch import Tensor
 
+from .. import budget
 from .batching import first_that_works, map_in_chunks
 from .layout import Layout
 from .log_joint import eliminate
 from .program import Program
 from .replay import Replay
 from .supports import bijection
-
-# Numbers in the values of one chunk of points. The model's intermediates are a multiple of this.
-CHUNK_NUMBERS = 2**21
 
 
 def site_values(
@@ -29,7 +27,7 @@ def site_values(
     if rest := [name for name in names if name not in fixed]:
         assert program is not None
         at_point = partial(_at_point, program, layout, rest)
-        values |= map_in_chunks(at_point, x, max(1, CHUNK_NUMBERS // max(work, x.shape[-1])))
+        values |= map_in_chunks(at_point, x, max(1, budget.CHUNK // 2 // max(work, x.shape[-1])))
     return {name: values[name] for name in names}
 
 

@@ -1,37 +1,25 @@
-"""The one loop that joins a direction and a control, as a Pyro optimiser."""
+"""An `Optimiser` as one of Pyro's."""
 
-import math
 from collections.abc import Iterable
 from copy import deepcopy
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import replace
+from typing import Any, ClassVar, cast
 
 import pyro
 import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
 
-from ..gaussian.estimate import Estimate
+from ..approx.posterior import Posterior
 from ..infer.controls import Control, Rate
 from ..infer.directions import Adam, Direction
-from .guides.base import BaseGuide
+from ..infer.step import Optimiser, Outcome
+from ..private_api import waiting_state
+from .guides.base import FamilyGuide, PendingStep
 from .store import guide_of
 
 # Params that come with a gradient alone take Adam steps of at most this size.
 PLAIN_PARAM_LR = 0.1
-
-
-class StepInfo(NamedTuple):
-    """What a step on a guide saw and did."""
-
-    estimate: Estimate
-    proposal: Tensor
-    fraction: float
-
-
-class Stepper(NamedTuple):
-    direction: Any
-    control: Any
 
 
 class NaturalOptimizer(PyroOptim):
@@ -42,46 +30,22 @@ class NaturalOptimizer(PyroOptim):
 
     def __init__(self, direction: Direction, control: Control) -> None:
         super().__init__(torch.optim.Adam, {})
-        self._template = Stepper(direction, control)
-        self._steppers: dict[Any, tuple[str, Stepper]] = {}
-        self.last_step: StepInfo | None = None
+        self.initial = Optimiser(direction, control)
+        self.last_step: Outcome | None = None
+        self._optimisers: dict[object, tuple[str, Optimiser]] = {}
+        """For each guide and each other param, its name and its optimiser."""
 
     def __call__(self, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> None:
         plain = set(params)
         for guide in {owner.core for owner in map(guide_of, plain) if owner is not None}:
-            objective, guide.objective = guide.objective, None
-            if objective is None:
-                objective = self._from_gradients(guide)
-            else:
-                plain -= set(objective.density.params.values())
-            plain -= set(guide.leaves().values())
-            self.step_on(objective)
+            pending, guide.pending = guide.pending or self._from_gradients(guide), None
+            plain -= {*guide.leaves().values(), *pending.params.values()}
+            outcome = self._optimiser(guide, guide.prefix, self.initial).step(pending.start)
+            pending.finish(outcome.state)
+            self._optimisers[guide] = guide.prefix, cast(Optimiser, outcome.optimiser)
+            self.last_step = outcome
         for leaf in plain:
             self._step_plain(leaf)
-
-    def step_on(self, objective: Any) -> StepInfo:
-        """Take one step from the objective's latest estimate."""
-        guide = objective.guide
-        stepper = self._stepper(guide, guide._pyro_name, self._template)
-        self.last_step = self._step(stepper, objective)
-        return self.last_step
-
-    def _step(self, stepper: Stepper, objective: Any) -> StepInfo:
-        estimate = objective.latest
-        proposal = stepper.direction.propose(estimate)
-
-        def move(fraction: float, with_substeps: bool = True) -> None:
-            objective.move(estimate, fraction * proposal)
-            if with_substeps and (substeps := objective.substeps()) is not None:
-                count, cheap = substeps
-                inner = deepcopy(self._template)  # The same settings, and none of the state.
-                for _ in range(count):
-                    cheap.begin_step()
-                    self._step(inner, cheap)
-
-        fraction = stepper.control.take(objective, estimate, proposal, move)
-        stepper.direction.taken(fraction * proposal if fraction else None)
-        return StepInfo(estimate, proposal, fraction)
 
     @torch.no_grad()
     def _step_plain(self, leaf: Tensor) -> None:
@@ -89,61 +53,45 @@ class NaturalOptimizer(PyroOptim):
             return
         name = pyro.get_param_store().param_name(leaf)
         _require_finite(leaf.grad, name)
-        adam, rate = self._stepper(leaf, name, Stepper(Adam(), Rate(lr=PLAIN_PARAM_LR)))
+        own = self._optimiser(leaf, name, Optimiser(Adam(), Rate(lr=PLAIN_PARAM_LR)))
+        adam, rate = cast(Adam, own.direction), cast(Rate, own.control)
         leaf -= rate.lr * rate.share(leaf.grad) ** 0.5 * adam.normalise(leaf.grad)
+        self._optimisers[leaf] = name, own
 
-    def _from_gradients(self, guide: BaseGuide) -> "_Gradients":
+    def _from_gradients(self, guide: FamilyGuide) -> PendingStep:
         if self.needs_objective:
             raise TypeError(
                 f"{type(self).__name__} needs curvature and trial values, which Pyro's losses and "
                 "composite guides do not give. Use PathwiseELBO with a single guide, or use "
                 "NaturalGradient or NaturalAdam."
             )
-        estimate = guide.from_gradients()
-        _require_finite(estimate.gradient, guide._pyro_name)
-        return _Gradients(guide, estimate)
+        start = guide.from_gradients()
+        _require_finite(start.estimate.gradient, guide.prefix)
+        return PendingStep(start, {}, lambda state: guide.write(Posterior(state.family)))
 
-    def _stepper(self, key: Any, name: str, template: Stepper) -> Stepper:
-        if key not in self._steppers:
-            self._steppers[key] = name, deepcopy(template)
-        stepper = self._steppers[key][1]
-        for part, state in zip(stepper, self._state_waiting_to_be_consumed.pop(name, ())):
-            vars(part).update(deepcopy(state))
-        return stepper
+    def _optimiser(self, key: object, name: str, initial: Optimiser) -> Optimiser:
+        if (saved := waiting_state(self).pop(name, None)) is None:
+            return self._optimisers.get(key, (name, initial))[1]
+        direction, control = (deepcopy(state) for state in saved)
+        return Optimiser(
+            replace(initial.direction, **direction), replace(initial.control, **control), initial
+        )
 
     def get_state(self) -> dict[str, Any]:
-        steppers = self._steppers.values()
-        live = {name: [vars(part) for part in stepper] for name, stepper in steppers}
-        return deepcopy(live | self._state_waiting_to_be_consumed)
+        live = {n: [vars(own.direction), vars(own.control)] for n, own in self._optimisers.values()}
+        return deepcopy(live | waiting_state(self))
 
     def __getstate__(self) -> dict[str, Any]:
-        waiting = self.get_state()
-        return {
-            **vars(self),
-            "_steppers": {},
-            "last_step": None,
-            "_state_waiting_to_be_consumed": waiting,
-        }
+        return vars(self) | {"_optimisers": {}, "last_step": None, "state": self.get_state()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        saved = state.pop("state")
+        self.__dict__.update(state)
+        self.set_state(saved)
 
     def load(self, filename: str, map_location: Any = None) -> None:
         """Load the state that `save` wrote. Unlike Pyro's, this runs no code from the file."""
         self.set_state(torch.load(filename, map_location=map_location, weights_only=True))
-
-
-@dataclass
-class _Gradients:
-    """The part of an objective that can be rebuilt from gradients."""
-
-    guide: BaseGuide
-    latest: Estimate
-    needs_trials = False
-    max_fraction = math.inf
-
-    def move(self, estimate: Estimate, step: Tensor) -> None:
-        self.guide.take(estimate, step)
-
-    def substeps(self) -> None:
-        return None
 
 
 def _require_finite(gradient: Tensor, name: str) -> None:

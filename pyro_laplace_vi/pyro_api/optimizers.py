@@ -4,11 +4,13 @@ All take `max_covariance_log_step`, the most that a step may change the log of t
 direction, and `max_mean_step`, the most that a first step may move the mean, in sds.
 """
 
+from dataclasses import replace
 from typing import Literal
 
 from ..errors import require_choice, require_positive
 from ..infer.controls import LineSearch, Rate
 from ..infer.directions import Adam, Newton, QuasiNewton, Steepest
+from ..infer.step import QUASI_NEWTON
 from .optimizer_base import NaturalOptimizer
 
 Hessian = Literal["full", "diagonal"]
@@ -28,7 +30,7 @@ class NaturalGradient(NaturalOptimizer):
         max_covariance_log_step: float = 1.0,
         max_mean_step: float = 10.0,
     ) -> None:
-        rate = _rate(lr, 1.0, max_covariance_log_step, max_mean_step)
+        rate = _rate(lr, max_covariance_log_step, max_mean_step)
         super().__init__(Steepest(), rate)
 
 
@@ -50,7 +52,7 @@ class NaturalAdam(NaturalOptimizer):
         max_covariance_log_step: float = 1.0,
         max_mean_step: float = 10.0,
     ) -> None:
-        rate = _rate(lr, 1.0, max_covariance_log_step, max_mean_step)
+        rate = _rate(lr, max_covariance_log_step, max_mean_step)
         super().__init__(Adam(betas, eps, whitened), rate)
 
 
@@ -104,11 +106,13 @@ class NaturalQuasiNewton(NaturalOptimizer):
     def __init__(
         self, *, memory: int = 12, max_covariance_log_step: float = 3.0, max_mean_step: float = 10.0
     ) -> None:
-        search = LineSearch(
-            max_covariance_log_step, max_mean_step, max_trials=10, shrink=0.3, unchecked_size=0.05
+        search = replace(
+            QUASI_NEWTON.control,
+            max_covariance_log_step=max_covariance_log_step,
+            max_mean_step=max_mean_step,
         )
         super().__init__(QuasiNewton(memory), search)
 
 
-def _rate(lr: float | None, start: float, max_log_step: float, max_mean_step: float) -> Rate:
-    return Rate(max_log_step, max_mean_step, lr=start if lr is None else lr, adaptive=lr is None)
+def _rate(lr: float | None, max_log_step: float, max_mean_step: float) -> Rate:
+    return Rate(max_log_step, max_mean_step, lr=1.0 if lr is None else lr, adaptive=lr is None)

@@ -6,7 +6,7 @@ A tensor with no owner was put in the store by the user, and wins.
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -15,6 +15,8 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions.constraints import Constraint
 from torch.utils.weak import WeakIdKeyDictionary
+
+from ..private_api import stored_param
 
 
 class Entry(NamedTuple):
@@ -32,8 +34,7 @@ owners: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 def stored(name: str) -> Entry | None:
-    store = pyro.get_param_store()
-    return Entry(store._params[name], store._constraints[name]) if name in store else None
+    return Entry(*stored_param(name)) if name in pyro.get_param_store() else None
 
 
 def put(name: str, entry: Entry) -> None:
@@ -41,6 +42,19 @@ def put(name: str, entry: Entry) -> None:
     if name in store:
         del store[name]
     store.set_state({"params": {name: entry.leaf}, "constraints": {name: entry.constraint}})
+
+
+@contextmanager
+def borrowed(entries: Mapping[str, Entry]) -> Iterator[None]:
+    """Put entries into the store for a while, and then those that they displaced."""
+    displaced = {name: stored(name) for name in entries}
+    try:
+        for name, entry in entries.items():
+            put(name, entry)
+        yield
+    finally:
+        for name, before in displaced.items():
+            put(name, before or entries[name])
 
 
 def claim(name: str, entry: Entry, owner: Owner, *, any_rows: bool = False) -> Entry:
@@ -80,42 +94,6 @@ class ModelParams(dict[str, Entry]):
                 entry.leaf.detach().copy_(self.parked.pop(name))
             self[name] = claim(name, entry, Owner(weakref.ref(guide), None))
 
-    @contextmanager
-    def holding(self, values: dict[str, Tensor]) -> Iterator[None]:
-        """Give the params other values for a while, and leave any graph of theirs valid."""
-        leaves = {name: entry.leaf for name, entry in self.items() if name in values}
-        before = {name: leaf.data for name, leaf in leaves.items()}
-        try:
-            for name, leaf in leaves.items():
-                leaf.data = values[name].to(leaf)
-            yield
-        finally:
-            for name, leaf in leaves.items():
-                leaf.data = before[name]
-
-    @contextmanager
-    def lent_to(self, guide: Any) -> Iterator[None]:
-        """Claim the params for a while. Then a module holds what it held before."""
-        before = [
-            (name, entry.leaf, entry.leaf.detach().clone(), owners.get(entry.leaf), stored(name))
-            for name, entry in self.items()
-        ]
-        borrowed = set(self.parked)
-        self.claim(guide)
-        try:
-            yield
-        finally:
-            for name, leaf, value, owner, entry in before:
-                if name in borrowed:
-                    self.parked[name] = leaf.detach().clone()
-                    leaf.detach().copy_(value)
-                if owner is not None:
-                    owners[leaf] = owner
-                    if (holder := owner.guide()) is not None and name in borrowed:
-                        holder.model_params.parked.pop(name, None)
-                if entry is not None and entry.leaf is not leaf:
-                    put(name, entry)
-
     def __deepcopy__(self, memo: dict[int, Any]) -> "ModelParams":
         twin = ModelParams()
         twin.update(self)
@@ -136,7 +114,7 @@ def without_earlier_fits() -> Iterator[None]:
     aside = {}
     for name, leaf in list(store.named_parameters()):
         if leaf in owners and owners[leaf].model_id is None:
-            aside[name] = Entry(leaf, store._constraints[name])
+            aside[name] = Entry(*stored_param(name))
             del store[name]
     try:
         with _ReadsOf(aside):

@@ -4,8 +4,10 @@
 what it was trained on.
 """
 
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pyro import poutine
@@ -13,18 +15,10 @@ from pyro.poutine.block_messenger import BlockMessenger
 from torch import Tensor
 
 from ..errors import ModelError
-from ..gaussian.families import Gaussian
-from ..model.density import Density
-from ..model.gradient_check import has_true_gradients
-from ..model.hessians import has_second_derivatives
+from ..model.joint import Joint
 from ..model.layout import Layout
 from ..model.program import Model, Program
-from ..seeding import seeded
-
-
-def is_training_call(guide: Any) -> bool:
-    """An unpickled guide has no model to learn from, and so keeps to what it knows."""
-    return torch.is_grad_enabled() and poutine.get_mask() is not False and guide.model is not None
+from . import store
 
 
 def whole_program(guide: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
@@ -54,6 +48,19 @@ def _unblocked(model: Model) -> Model:
     return model
 
 
+class _Call(NamedTuple):
+    program: Program
+    joint: Joint
+    is_new: bool
+    """Whether its arguments differ from those of the call before it."""
+
+    def reads_the_same(self, program: Program) -> bool:
+        """Whether another call is of the same model, and the store still holds its params."""
+        entries = ((store.stored(name), leaf) for name, leaf in self.joint.params.items())
+        is_current = all(entry is not None and entry.leaf is leaf for entry, leaf in entries)
+        return is_current and program.model == self.program.model
+
+
 class TrainingData:
     """The latest training call, as a density.
 
@@ -62,113 +69,85 @@ class TrainingData:
     """
 
     def __init__(self) -> None:
-        self.density: Density | None = None
-        self.is_new = False
-        """Whether the latest call's arguments differ from those of the call before it."""
-        self._whole: tuple[Program, Density | None] | None = None
-        self._signature: list[Any] = []
-        self._trial: tuple[Tensor, Density, bool] | None = None
+        self._call: _Call | None = None
+        self._before_trial: tuple[Tensor, _Call] | None = None
+        self._whole: tuple[Joint, Joint | None] | None = None
         self._rows_vary = False
         """Whether the rows given as `subsample` are minibatches, and not one training set."""
 
-    def see(
+    @property
+    def is_new(self) -> bool:
+        return self._call is not None and self._call.is_new
+
+    def use(self, joint: Joint) -> None:
+        """Take the data that `fit` is about to use, with no trial."""
+        self._call, self._before_trial = _Call(joint.program, joint, False), None
+
+    def see(self, program: Program, layout: Layout, x: Tensor, mean: Tensor | None) -> Joint:
+        """The density for a call: the same object as last time, if the call is the same."""
+        last, joint = self._call, self._joint_for(program, layout, x)
+        joint.plan.batcher.copies.clear()
+        if last is None or mean is None:
+            self._call, self._before_trial = _Call(program, joint, False), None
+            return joint
+        if self._before_trial is not None and not torch.equal(self._before_trial[0], mean):
+            self._rows_vary |= not last.joint.has_same_rows(self._before_trial[1].joint)
+            self._before_trial = None
+        is_new = not program.is_same_data(last.program)
+        if is_new and self._before_trial is None:
+            self._before_trial = mean.clone(), last
+        self._call = _Call(program, joint, is_new)
+        return joint
+
+    def _joint_for(self, program: Program, layout: Layout, x: Tensor) -> Joint:
+        last = self._call
+        if last is None or not last.reads_the_same(program):
+            return Joint.of(program, layout, x)
+        if program.is_same_data(last.program):
+            return last.joint
+        if program.has_same_shapes(last.program) and not (layout.calls or last.joint.given_rows):
+            return replace(last.joint, program=program)
+        return Joint.of(program, layout, x)
+
+    def see_unless_predicting(
         self, program: Program, layout: Layout, x: Tensor, mean: Tensor | None
-    ) -> Density | None:
-        """The density for a call, or None if the call lacks observations and so is a prediction."""
-        last, signature = self.density, program.signature
-        if last is not None and not signature and self._signature:
+    ) -> Joint | None:
+        """The same, or None if the call lacks observations."""
+        given = len(self._call.program.signature) if self._call else 0
+        if given and not program.signature:
             return None
-        alike = last is not None and [s[0] for s in signature] == [s[0] for s in self._signature]
         try:
-            density = Density(program, layout, x, like=last if alike else None)
+            return self.see(program, layout, x, mean)
         except ModelError:
-            fewer = len(signature) < len(self._signature)
-            if fewer or any(value is None for value in program.inputs()):
+            if len(program.signature) < given or any(value is None for value in program.inputs()):
                 return None
             raise
-        same = (
-            last is not None
-            and program.model is last.program.model
-            and signature == self._signature
-        )
-        density.plan.batcher.copies.clear()
-        self._whole = (density.program, self._whole[1]) if same and self._whole else None
-        self._change(density, mean, last is not None and signature != self._signature)
-        return density
 
-    def use(self, density: Density, mean: Tensor | None) -> None:
-        """Take the density that one of our losses has made. With no `mean`, there is no trial."""
-        if density is not self.density or mean is None:
-            changed = density.program.signature != self._signature
-            self._change(density, mean, density.plan.is_random and changed and mean is not None)
+    def settle(self, mean: Tensor) -> None:
+        """Go back to the earlier data if the latest were never trained on."""
+        if self._before_trial is not None and torch.equal(self._before_trial[0], mean):
+            self._call = self._before_trial[1]
+        self._before_trial = None
 
-    def settle(self, mean: Tensor) -> bool:
-        """Go back to the earlier data if the latest were never trained on, and say if so."""
-        trial, self._trial = self._trial, None
-        if trial is None or not torch.equal(trial[0], mean):
-            return False
-        self._change(trial[1], None, trial[2])
-        return True
+    @property
+    def latest(self) -> Joint | None:
+        return self._call and self._call.joint
 
-    def _change(self, density: Density, mean: Tensor | None, is_new: bool) -> None:
-        signature = density.program.signature
-        if mean is None or (self._trial is not None and not torch.equal(self._trial[0], mean)):
-            if mean is not None and self._trial and self.density and not self._rows_vary:
-                self._rows_vary = not self.density.has_same_rows(self._trial[1])
-            self._trial = None
-        if (
-            mean is not None
-            and self.density
-            and self._trial is None
-            and signature != self._signature
-        ):
-            self._trial = mean, self.density, self.is_new
-        self.density, self._signature, self.is_new = density, signature, is_new
-
-    def whole(self, x: Tensor) -> Density | None:
-        """The density on all rows, if the model can be run on them."""
-        density = self.density
-        if density is None or not density.plan.subsampled:
-            return density
-        frames = (frame for site in density.layout.sites.values() for frame in site.frames)
-        even_given = self._rows_vary or any(frame.size != frame.full_size for frame in frames)
-        if self._whole is None or self._whole[0] is not density.program:
-            try:
-                whole = Density(
-                    density.program.on_all_rows(even_given=even_given), density.layout, x
-                )
-            except (RuntimeError, ValueError, IndexError):
-                whole = None
-            self._whole = density.program, whole
-        if self._whole[1] is not None:
-            self._whole[1].plan.batcher.copies.clear()
-        return self._whole[1]
+    def whole(self) -> Joint | None:
+        """The latest density on all rows, if there is one and the model can be run on them."""
+        joint = self.latest
+        if joint is None or not joint.plan.subsampled:
+            return joint
+        if self._whole is None or self._whole[0] is not joint:
+            program = joint.program.on_all_rows(
+                even_given=self._rows_vary or joint.layout.has_subsampled_latents
+            )
+            self._whole = joint, None
+            with suppress(RuntimeError, ValueError, IndexError):
+                self._whole = joint, Joint.of(program, joint.layout, joint.example)
+        if (whole := self._whole[1]) is not None:
+            whole.plan.batcher.copies.clear()
+        return whole
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TrainingData, ()  # A pickled guide holds no data.
-
-
-def refuse_simulators(layout: Layout, guide_name: str) -> None:
-    if layout.calls:
-        raise ModelError(
-            f"{guide_name} needs second derivatives, which a Simulator does not have. Use "
-            "AutoFullCovariance, or plain fit(model)."
-        )
-
-
-def is_twice_differentiable(density: Density, near: Gaussian) -> bool:
-    if not density.plan.accepts_gradients:
-        return False
-    with seeded(0):
-        try:
-            return has_true_gradients(density, near) and has_second_derivatives(density, near)
-        except RuntimeError:
-            return False
-
-
-def require_second_derivatives(density: Density, near: Gaussian, guide_name: str) -> None:
-    if not is_twice_differentiable(density, near):
-        raise ModelError(
-            f"{guide_name} needs the model's first and second derivatives, and autograd cannot "
-            "give them. Use AutoFullCovariance, or plain fit(model)."
-        )

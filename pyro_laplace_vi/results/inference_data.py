@@ -7,21 +7,22 @@ import torch
 from torch import Tensor
 
 from ..model.batching import map_in_loop
-from ..model.density import Density
+from ..model.joint import Joint
 from ..model.log_joint import by_row, eliminate, is_factor, site_mask
-from ..model.replay import Message, Replay
+from ..model.replay import Replay
+from ..private_api import Message, is_deterministic
 from .extras import require
 from .log_likelihood import log_likelihood_rows
 
 
 def to_inference_data(
-    density: Density, draws: dict[str, Tensor], x: Tensor | None, attrs: dict[str, str]
+    joint: Joint, draws: dict[str, Tensor], x: Tensor | None, attrs: dict[str, str]
 ) -> Any:
     """`x` holds the draws' flat points, if the log likelihood is wanted."""
     arviz = require("arviz", '"arviz<1"')
-    sites = _example_sites(density)
+    sites = _example_sites(joint)
     observed = {
-        n: m for n, m in sites.items() if m["is_observed"] and n not in density.layout.derived
+        n: m for n, m in sites.items() if m["is_observed"] and n not in joint.layout.derived
     }
     shown = {name: _shown(msg) for name, msg in observed.items() if not is_factor(msg)}
     shapes = {name: v.shape[1:] for name, v in draws.items()} | {
@@ -35,7 +36,7 @@ def to_inference_data(
     )
     values, own_dims = {}, {}
     for name, (rows, counted) in (
-        {} if x is None else log_likelihood_rows(density, x, observed)
+        {} if x is None else log_likelihood_rows(joint, x, observed)
     ).items():
         # A factor's value has one more dimension, which is empty.
         shape = shapes.get(name, torch.Size([*counted.shape, 0]))
@@ -53,24 +54,24 @@ def _as_one_chain(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value[None].cpu().numpy() for name, value in values.items()}
 
 
-def _example_sites(density: Density) -> dict[str, Message]:
+def _example_sites(joint: Joint) -> dict[str, Message]:
     """The sites of one run, with any enumerated ones set to a valid value."""
     found: dict[str, Message] = {}
 
     def run(point: Tensor) -> Tensor:
-        found.update(_replayed(density, point).sites)
+        found.update(_replayed(joint, point).sites)
         return point
 
     with torch.no_grad():
-        map_in_loop(run, density.example[None])
+        map_in_loop(run, joint.example[None])
     return found
 
 
-def _replayed(density: Density, point: Tensor) -> Replay:
-    run = Replay(density.layout, point).run(density.program)
-    if not density.layout.enumerated:
+def _replayed(joint: Joint, point: Tensor) -> Replay:
+    run = Replay(joint.layout, point).run(joint.program)
+    if not joint.layout.enumerated:
         return run
-    return Replay(density.layout, point, eliminate(run).sample()).run(density.program)
+    return Replay(joint.layout, point, eliminate(run).sample()).run(joint.program)
 
 
 def _shown(msg: Message) -> Tensor:
@@ -90,7 +91,7 @@ def _shown(msg: Message) -> Tensor:
 def _dims(name: str, msg: Message, shape: torch.Size) -> list[str]:
     dims = [f"{name}_dim_{axis}" for axis in range(len(shape))]
     event_dim = msg["fn"].event_dim
-    if msg["infer"].get("_deterministic") and event_dim == len(shape):
+    if is_deterministic(msg) and event_dim == len(shape):
         event_dim = 0  # By default it calls every dimension an event, even those of its plates.
     for frame in msg["cond_indep_stack"]:
         axis = len(shape) - event_dim + frame.dim if frame.vectorized else -1

@@ -1,24 +1,28 @@
 """Reading a result from the file that `Result.save` wrote."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import pyro
 import torch
-from torch.utils._pytree import tree_map
+from torch import Tensor
 
 from ..check.check import Check
 from ..check.diagnosis import Diagnosis
 from ..errors import CheckpointError
-from ..fitting.analysis import prepare
-from ..fitting.history import History, Step
+from ..fitting.analysis import analyse
+from ..fitting.history import Step, is_same_guide
 from ..fitting.identity import is_of_format_1, matches
+from ..gaussian.families import Gaussian
+from ..infer.descent import PaidRuns
 from ..infer.status import Status
-from ..infer.stopping import DEFAULT_TOLERANCE
 from ..model.data import private_copy
 from ..model.format_1 import IGNORES_MASKS, switched
 from ..model.handlers import refuse_enclosing_handlers
+from ..model.joint import Joint
 from ..model.program import Model, Program
+from ..private_api import tree_map, tree_map_only
 from ..pyro_api.guides.base import BaseGuide
 from ..pyro_api.guides.gaussian import AutoFullCovariance, AutoMeanField
 from ..pyro_api.guides.laplace import AutoLaplaceFamily
@@ -28,6 +32,8 @@ from ..seeding import seeded
 from ..simulators.ledger import Ledger
 from ..simulators.signature import Signature
 from ..storage import archive
+from ..tolerance import DEFAULT_TOLERANCE
+from .fitted_model import FittedModel
 from .result import Result
 
 _GUIDES = {
@@ -68,38 +74,42 @@ def load(
         refuse_enclosing_handlers("load")
         args, kwargs = tree_map(private_copy, (args, model_kwargs))
         program = Program(model, args, kwargs or {}, as_in_format_1=is_old)
-        guide, density, *_ = prepare(
+        guide, joint, *_ = analyse(
             program, guide or _GUIDES[name](model, **options), may_nest=False
         )
-    for simulator, version in zip(density.simulators, saved.get("versions", [])):
+    for simulator, version in zip(joint.simulators, saved.get("versions", [])):
         if None not in (version, simulator.version) and str(version) != str(simulator.version):
             raise CheckpointError(
                 f"{path} was fitted with version {version!r} of simulator {simulator.name!r}, not "
                 f"{simulator.version!r}. Fit again, or pass a Simulator of that version."
             )
-    history, origin = History(guide, ledger), guide.gaussian()
-    difference = matches(saved["model"], density, guide)
-    if difference is not None or saved["values"].keys() != history.values.keys():
+    difference, origin = matches(saved["model"], joint), guide.read().gaussian
+    if difference is not None or not is_same_guide(saved["values"], guide):
         raise CheckpointError(f"{path} is from another fit: {difference or 'its guide differs'}.")
-    history.values = saved["values"]
-    history.restore()
+    guide.load_values(saved["values"])
+    posterior, fitted = guide.posterior(), FittedModel.of(joint, saved["model"])
+    fitted = replace(fitted, versions=saved.get("versions", fitted.versions))
     ledger.num_runs, ledger.num_crashes, ledger.num_failures = saved["counts"]
-    last_batch = saved["last_batch"] and tuple(saved["last_batch"])
+    paid = _paid_runs(saved, joint, posterior.gaussian)
     tolerance = saved.get("tolerance", DEFAULT_TOLERANCE)
-    check = Check(density, origin, tolerance, last_batch=last_batch, description=saved["model"])
-    check.rival, check.is_misfit = saved.get("rival"), saved.get("is_misfit", False)
-    check.versions = saved.get("versions", check.versions)
-    if saved["runs"]:
-        check.surrogate = Surrogate(density)
-        for rom, batches in zip(check.surrogate.roms, saved["runs"]):
-            rom.batches = [tuple(batch) for batch in batches]
-        check.surrogate.train(guide.gaussian())
+    check = Check(joint, origin, tolerance, paid, saved.get("is_misfit", False))
     status, message, reason = saved["outcome"]
     steps = [Step(**step) for step in saved["steps"]]
     diagnosis = saved["diagnosis"] and Diagnosis(**saved["diagnosis"])
-    return Result(
-        guide, Status(status), message, reason, steps, ledger, check, saved["seed"], diagnosis
+    outcome = guide, Status(status), message, reason, steps
+    return Result(*outcome, posterior, fitted, ledger, check, saved["seed"], diagnosis)
+
+
+def _paid_runs(saved: dict[str, Any], joint: Joint, q: Gaussian) -> PaidRuns:
+    runs, last_batch = tree_map_only(
+        Tensor, lambda part: part.to(q.loc), (saved["runs"], saved["last_batch"])
     )
+    surrogate = Surrogate(joint) if runs else None
+    if surrogate is not None:
+        for rom, batches in zip(surrogate.roms, runs):
+            rom.batches = [tuple(batch) for batch in batches]
+        surrogate.train(q)
+    return PaidRuns(surrogate, last_batch and tuple(last_batch), rival=saved.get("rival"))
 
 
 class _Examples(Ledger):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..model.batching import map_in_chunks
-from ..model.density import Density
 from ..model.enumeration import Elimination
+from ..model.joint import Joint
 from ..model.log_joint import (
     by_row,
     counts,
@@ -17,7 +17,8 @@ from ..model.log_joint import (
     site_log_prob,
     site_mask,
 )
-from ..model.replay import Message, Replay
+from ..model.replay import Replay
+from ..private_api import Message
 
 
 class Rows(NamedTuple):
@@ -27,9 +28,7 @@ class Rows(NamedTuple):
     """Which rows are not masked out."""
 
 
-def log_likelihood_rows(
-    density: Density, x: Tensor, observed: dict[str, Message]
-) -> dict[str, Rows]:
+def log_likelihood_rows(joint: Joint, x: Tensor, observed: dict[str, Message]) -> dict[str, Rows]:
     """A factor in the plates of another site, as for censoring or truncation, joins its rows."""
     names = [name for name, msg in observed.items() if counts(msg)]
     if lone := [name for name in names if _is_lone_factor(observed[name])]:
@@ -40,7 +39,7 @@ def log_likelihood_rows(
         )
     names = sorted((n for n in names if n not in lone), key=lambda name: is_factor(observed[name]))
     found: dict[str, Rows] = {}
-    for name, values in _at_draws(density, x, names).items():
+    for name, values in _at_draws(joint, x, names).items():
         msg = observed[name]
         counted = site_mask(by_row(msg)).expand(values.shape[1:])
         for host, rows in found.items() if is_factor(msg) and _plates(msg) else ():
@@ -62,13 +61,13 @@ def _plates(msg: Message) -> set[tuple[str, int | None]]:
 
 
 @torch.no_grad()
-def _at_draws(density: Density, x: Tensor, names: list[str]) -> dict[str, Tensor]:
+def _at_draws(joint: Joint, x: Tensor, names: list[str]) -> dict[str, Tensor]:
     def at_point(point: Tensor) -> dict[str, Tensor]:
-        run = Replay(density.layout, point).run(density.program)
-        tied = _summed_out(run, names) if density.layout.enumerated else {}
+        run = Replay(joint.layout, point).run(joint.program)
+        tied = _summed_out(run, names) if joint.layout.enumerated else {}
         return {n: tied[n] if n in tied else pointwise_log_prob(run, n) for n in names}
 
-    return map_in_chunks(at_point, x, density.plan.chunk) if names else {}
+    return map_in_chunks(at_point, x, joint.plan.chunk) if names else {}
 
 
 def _summed_out(run: Replay, names: list[str]) -> dict[str, Tensor]:

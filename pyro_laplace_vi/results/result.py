@@ -6,29 +6,29 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 
-from ..check.check import MOST_DRAWS, QUICK_SEARCH_WORK, THOROUGH_SEARCH_WORK, Check
-from ..check.comparison import Comparison
-from ..check.diagnosis import Diagnosis, judge
-from ..check.local_fit import local_fit
-from ..check.other_modes import OtherMode
+from .. import budget
+from ..approx.posterior import Posterior
+from ..check.check import MOST_DRAWS, Check
+from ..check.diagnosis import Diagnosis, Findings, judge
 from ..errors import require_positive
-from ..fitting.history import Step
+from ..fitting.history import Step, stored_values
 from ..fitting.identity import describe
-from ..gaussian.families import Gaussian
 from ..infer.status import Status
+from ..model.layout import Layout
 from ..model.threads import threads_for
 from ..pyro_api.guides.base import BaseGuide
-from ..seeding import PROCESS_LOCK, seeded
+from ..seeding import seeded
 from ..simulators.ledger import Ledger
 from ..storage import archive
+from .fitted_model import FittedModel
 from .inference_data import to_inference_data
 from .plots import MAX_CORRELATED, MAX_MARGINALS, plot_fit
-from .sampling import MAX_NUMBERS, draw_sites
+from .sampling import draw_sites
 from .summary import labels_of, summarise
 
 if TYPE_CHECKING:
@@ -36,8 +36,6 @@ if TYPE_CHECKING:
 
 # Unless they are named, larger derived sites are left out of a summary.
 MAX_SUMMARY_ENTRIES = 1000
-# A summary takes fewer draws rather than hold more numbers than this.
-MAX_SUMMARY_NUMBERS = 2**25
 
 
 @dataclass(eq=False, repr=False)
@@ -50,16 +48,14 @@ class Result:
     reason: str
     """What `fit` chose to do, and why."""
     history: list[Step]
+    _posterior: Posterior
+    _model: FittedModel
     _ledger: Ledger
     _check: Check
     _seed: int
     diagnosis: Diagnosis | None = None
     """The latest check. `fit` makes one if it converges."""
     _calls: int = 0
-
-    def __post_init__(self) -> None:
-        self._centre, params = self.guide.core.centre(), self.guide.model_params
-        self._params = {name: entry.leaf.detach().clone() for name, entry in params.items()}
 
     @property
     def converged(self) -> bool:
@@ -102,12 +98,12 @@ class Result:
         if seed is None:
             self._calls += 1
             seed = self._seed + self._calls
-        layout = self.guide.layout
+        layout = self._layout
         names = [*layout.sites, *layout.free_derived] if sites is None else sites
         wanted = {names} if isinstance(names, str) else set(names)
         runs_model = resample or bool(layout.moving or wanted & layout.derived.keys())
         with self._in_use(runs_model, is_paid=bool(layout.simulated & wanted)), seeded(seed):
-            return draw_sites(self.guide, self._check, num_samples, names, resample=resample)
+            return draw_sites(self._posterior, self._check, num_samples, names, resample=resample)
 
     def summary(
         self,
@@ -133,9 +129,9 @@ class Result:
             spends none, and uses the ROM or the last runs.
         """
         require_positive(num_draws=num_draws)
-        compare = partial(self._check.compare, num_draws=num_draws, num_runs=num_runs)
         with self._in_use(True, is_paid=num_runs > 0):
-            return self._diagnose(compare, THOROUGH_SEARCH_WORK)[0]
+            self._diagnose(partial(self._check.thoroughly, num_draws=num_draws, num_runs=num_runs))
+        return cast(Diagnosis, self.diagnosis)
 
     def to_arviz(self, num_samples: int = 2000, *, log_likelihood: bool | None = None) -> Any:
         """An `arviz.InferenceData`, with plates as dimensions, and the verdict in its `attrs`.
@@ -145,24 +141,28 @@ class Result:
         :param log_likelihood: Whether to include it. By default yes, unless it would cost
             simulator runs or hold over 4 GB.
         """
-        density, count = self._check.density, num_samples
+        joint, count = self._model.joint, num_samples
         if log_likelihood is None:
             log_likelihood = (
-                not density.layout.calls and count * density.layout.num_observed <= MAX_NUMBERS
+                not joint.layout.calls and count * joint.layout.num_observed <= budget.MAX_OUTPUT
             )
         points: list[Tensor] = []
         with self._in_use(True, is_paid=log_likelihood), seeded(0):
             names = [
                 *self._small_sites(),
-                *(n for n in density.layout.enumerated if n in density.layout.free_derived),
+                *(n for n in joint.layout.enumerated if n in joint.layout.free_derived),
             ]
             draws = draw_sites(
-                self.guide, self._check, count, names, points=points if log_likelihood else None
+                self._posterior,
+                self._check,
+                count,
+                names,
+                points=points if log_likelihood else None,
             )
-            x = density.solved(torch.cat(points)) if points else None
+            x = joint.solved(torch.cat(points)) if points else None
             verdict = self.diagnosis.verdict if self.diagnosis else self.message
             return to_inference_data(
-                density, draws, x, {"status": self.status.value, "verdict": verdict}
+                joint, draws, x, {"status": self.status.value, "verdict": verdict}
             )
 
     def plot(self, sites: Sequence[str] | None = None) -> Any:
@@ -170,7 +170,7 @@ class Result:
 
         :param sites: By default the latents, smallest first, up to 30 entries.
         """
-        latents = self.guide.layout.sites
+        latents = self._layout.sites
         sites = sorted(latents, key=lambda name: latents[name].size) if sites is None else sites
         count = self._usual_count()
         draws = self.sample(count, sites=sites, seed=0)
@@ -189,74 +189,61 @@ class Result:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the result to one file, which `load` reads. It holds no code and no data."""
-        guide, check = self.guide, self._check
+        guide, check, model, paid = self.guide, self._check, self._model, self._check.paid
         with self._in_use(False):
             content = {
-                "model": check.description or describe(check.density, guide),
-                "outputs": [call.outputs for call in guide.layout.calls],
+                "model": model.description or describe(model.joint, self._posterior.centre),
+                "outputs": [call.outputs for call in self._layout.calls],
                 "guide": [type(guide).__name__, guide.options()],
-                "values": guide.all_leaves(),
+                "values": stored_values(guide, self._posterior, model.params),
                 "steps": [vars(step) for step in self.history],
                 "outcome": [self.status, self.message, self.reason],
                 "counts": [self.num_runs, self.num_crashes, self.num_failures],
                 "seed": self._seed,
                 "diagnosis": self.diagnosis and vars(self.diagnosis),
                 "tolerance": check.tolerance,
-                "runs": check.surrogate and [rom.batches for rom in check.surrogate.roms],
-                "last_batch": check.last_batch,
-                "rival": check.rival,
+                "runs": paid.surrogate and [rom.batches for rom in paid.surrogate.roms],
+                "last_batch": paid.last_batch,
+                "rival": paid.rival,
                 "is_misfit": check.is_misfit,
-                "versions": check.versions,
+                "versions": model.versions,
             }
             archive.write(archive.full_path(path), content)
 
-    def check_quickly(self) -> Gaussian | None:
-        """Diagnose the fit at little cost. Returns a far heavier mode, if it finds one."""
-        # Mixtures are where a fit is most likely to find the wrong mode.
-        work = THOROUGH_SEARCH_WORK if self.guide.layout.enumerated else QUICK_SEARCH_WORK
-        diagnosis, other = self._diagnose(
-            partial(self._check.compare_quickly, ledger=self._ledger), work
-        )
-        if other is None or other.log_mass is None:
-            return None
-        return other.gaussian if other.log_mass > diagnosis.log_evidence + 1 else None
+    def check_quickly(self) -> Findings:
+        """The check that `fit` makes, which also sets `diagnosis`."""
+        return self._diagnose(partial(self._check.quickly, ledger=self._ledger))
 
-    def _diagnose(
-        self, compare: Callable[[BaseGuide], Comparison], search_work: int
-    ) -> tuple[Diagnosis, OtherMode | None]:
-        with seeded(self._seed), threads_for(self._check.density):
-            comparison = compare(self.guide)
-            other = self._check.other_mode(self.guide, search_work)
-            locals_ = local_fit(self.guide, self._check.density)
-        self.diagnosis = judge(
-            comparison, self.converged, self.message, other, locals_, self._check.is_misfit
-        )
-        return self.diagnosis, other
+    def _diagnose(self, check: Callable[[Posterior], Findings]) -> Findings:
+        with seeded(self._seed), threads_for(self._model.joint):
+            findings = check(self._posterior)
+        self.diagnosis = judge(findings, self.converged, self.message)
+        return findings
 
     @contextmanager
     def _in_use(self, runs_model: bool, *, is_paid: bool = False) -> Iterator[None]:
         """Borrow the model's params, and put any runs that are bought into the checkpoint."""
         with ExitStack() as stack:
-            if is_paid and self.guide.layout.calls:
+            if is_paid and self._layout.calls:
                 stack.enter_context(self._ledger.sequel())
-            stack.enter_context(PROCESS_LOCK)
-            stack.enter_context(self.guide.model_params.lent_to(self.guide))
-            # The params are those of the fit, unless the guide has been trained further since.
-            if torch.equal(self.guide.core.centre(), self._centre):
-                stack.enter_context(self.guide.model_params.holding(self._params))
+            stack.enter_context(self._model.in_place())
             if runs_model:
-                self._check.require_same_model(self.guide)
+                self._model.require_same_data()
             yield
 
+    @property
+    def _layout(self) -> Layout:
+        return self._model.joint.layout
+
     def _small_sites(self) -> list[str]:
-        layout = self.guide.layout
+        layout = self._layout
         small = (
             n for n, shape in layout.free_derived.items() if shape.numel() <= MAX_SUMMARY_ENTRIES
         )
         return [*layout.sites, *(name for name in small if name not in layout.enumerated)]
 
     def _usual_count(self) -> int:
-        return min(max(MAX_SUMMARY_NUMBERS // self.guide.latent_dim, 256), 4096)
+        return min(max(budget.MEMORY // self._layout.dim, 256), 4096)
 
     def __repr__(self) -> str:
         elbo = f", elbo={self.history[-1].elbo:.6g}" if self.history else ""

@@ -1,4 +1,4 @@
-"""Drawing a model's sites from a fitted guide."""
+"""Drawing a model's sites from a fitted posterior."""
 
 import warnings
 from collections.abc import Sequence
@@ -6,23 +6,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..check.check import THOROUGH_WORK, Check
+from .. import budget
+from ..approx.posterior import Posterior
+from ..check.check import Check
 from ..check.importance import are_reliable, pareto_smoothed, resampled, weigh_widely
 from ..errors import PoorFitWarning, require_positive
 from ..gaussian.draws import standard_normal
 from ..model.layout import Layout
 from ..model.values import site_values
-from ..pyro_api.guides.base import BaseGuide
-
-# The most numbers that one call returns: 4 GB in float64.
-MAX_NUMBERS = 2**29
-DRAWN_AT_ONCE = 2**22
-MAX_POOL_NUMBERS = 2**26
 
 
 @torch.no_grad()
 def draw_sites(
-    guide: BaseGuide,
+    posterior: Posterior,
     check: Check,
     count: int,
     names: Sequence[str],
@@ -32,22 +28,20 @@ def draw_sites(
 ) -> dict[str, Tensor]:
     """`points`, if given, is filled with the flat unconstrained draws."""
     names = [names] if isinstance(names, str) else list(names)
-    density, layout = check.density, guide.layout
+    joint, layout = check.joint, check.joint.layout
     _check_request(layout, count, names)
-    corrected = _corrected(guide, check, count) if resample else None
+    corrected = _corrected(posterior, check, count) if resample else None
     draws: dict[str, Tensor] = {}
-    block = max(1, DRAWN_AT_ONCE // layout.dim)
+    block = max(1, budget.CHUNK // layout.dim)
     for start in range(0, count, block):
-        z = standard_normal(min(block, count - start), guide.centre(), shuffled=True)
+        z = standard_normal(min(block, count - start), posterior.centre, shuffled=True)
         if corrected is not None:
-            z[:, guide.core_coordinates()] = corrected[start : start + block]
-        x = guide.resample_locals(guide.draw(z)) if resample else guide.draw(z)
+            z[:, posterior.globals] = corrected[start : start + block]
+        x = posterior.resample_locals(posterior.draw(z)) if resample else posterior.draw(z)
         if points is not None:
             points.append(x)
-        x = density.solved(x) if layout.simulated & set(names) else x
-        for name, value in site_values(
-            density.program, layout, x, names, density.plan.work
-        ).items():
+        x = joint.solved(x) if layout.simulated & set(names) else x
+        for name, value in site_values(joint.program, layout, x, names, joint.plan.work).items():
             dtype = layout.dtype if value.is_floating_point() else value.dtype
             if name not in draws:
                 draws[name] = value.new_empty(count, *value.shape[1:], dtype=dtype)
@@ -55,12 +49,12 @@ def draw_sites(
     return draws
 
 
-def _corrected(guide: BaseGuide, check: Check, count: int) -> Tensor:
-    """Whitened draws of the guide's Gaussian, resampled toward the posterior."""
-    density, q = check.free_density(guide), guide.gaussian()
+def _corrected(posterior: Posterior, check: Check, count: int) -> Tensor:
+    """Whitened draws of the Gaussian, resampled toward the posterior."""
+    density, q = check.free_density(posterior), posterior.gaussian
     if density is None:
         raise ValueError("Resampling needs an accurate ROM, and this fit ended without one.")
-    room = max(count, density.plan.affordable(THOROUGH_WORK, MAX_POOL_NUMBERS // q.dim))
+    room = max(count, density.plan.affordable(budget.THOROUGH_WORK, budget.MEMORY // q.dim))
     z, log_ratios, _ = weigh_widely(density, q, min(max(8 * count, 2**14), room))
     weights, k = pareto_smoothed(log_ratios)
     if not are_reliable(weights, k):
@@ -74,9 +68,9 @@ def _check_request(layout: Layout, count: int, names: list[str]) -> None:
     if unknown := [name for name in names if name not in shapes]:
         raise ValueError(f"The model has no site {unknown[0]!r} to draw. It has {list(shapes)}.")
     require_positive(num_samples=count)
-    if count * sum(shapes[name].numel() for name in names) > MAX_NUMBERS:
+    if count * sum(shapes[name].numel() for name in names) > budget.MAX_OUTPUT:
         largest = max(names, key=lambda name: shapes[name].numel())
         raise ValueError(
-            f"{count:,} draws would hold over {MAX_NUMBERS:,} numbers, most of them at site "
+            f"{count:,} draws would hold over {budget.MAX_OUTPUT:,} numbers, most of them at site "
             f"{largest!r}. Ask for fewer draws, or choose sites with sites=[...]."
         )

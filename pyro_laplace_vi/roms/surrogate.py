@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..gaussian.draws import antithetic
 from ..gaussian.families import Gaussian
-from ..model.density import Density, run_simulator
+from ..model.joint import Joint, run_simulator
 from ..seeding import seeded
 from ..simulators.signature import Signature
 from ..simulators.simulator import Simulator
@@ -19,13 +19,13 @@ Runs = list[tuple[Tensor, Tensor]]
 
 
 class Surrogate:
-    """One ROM for each simulator call. `density` is the cheap log joint that they give."""
+    """One ROM for each simulator call. `joint` is the model with them in place of the calls."""
 
-    def __init__(self, exact: Density) -> None:
+    def __init__(self, exact: Joint) -> None:
         self.exact = exact
         calls = zip(exact.simulators, exact.layout.calls)
         self.roms = [Rom(simulator, call.inputs) for simulator, call in calls]
-        self.density = exact.with_solver(lambda index, _, __, inputs: self.roms[index](inputs))
+        self.joint = exact.with_solver(lambda index, _, __, inputs: self.roms[index](inputs))
 
     @property
     def is_trained(self) -> bool:
@@ -52,7 +52,7 @@ class Surrogate:
     @torch.no_grad()
     def chance_of_success(self, x: Tensor) -> Tensor:
         """For each row, the chance that it lies outside every failing region."""
-        return self.density.solved(x)[:, -1].exp()
+        return self.joint.solved(x)[:, -1].exp()
 
     def add(self, runs: Runs, history: int | None = None) -> None:
         """Keep runs for training: all batches, or the latest `history` of them."""

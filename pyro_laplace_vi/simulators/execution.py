@@ -34,7 +34,7 @@ class WorkerDied(SimulatorStopped):
     """The solver may have crashed a worker's process."""
 
 
-class Settings(NamedTuple):
+class JobSettings(NamedTuple):
     """The arguments of `worker.attempt` that all of a batch's jobs share."""
 
     timeout: float | None
@@ -59,7 +59,7 @@ def run_jobs(
     fn: Callable[..., Any],
     jobs: list[list[np.ndarray]],
     executor: Executor | None,
-    settings: Settings,
+    settings: JobSettings,
     keep: Keep,
 ) -> None:
     """However this ends, `keep` gets every run that finishes, even one that finishes later."""
@@ -117,7 +117,7 @@ def _explained(fault: BaseException) -> SimulatorStopped:
 
 
 def _submitter(
-    fn: Callable[..., Any], executor: Executor, settings: Settings
+    fn: Callable[..., Any], executor: Executor, settings: JobSettings
 ) -> Callable[[list[np.ndarray]], Future]:
     is_local = isinstance(executor, ThreadPoolExecutor)
     if not is_local:

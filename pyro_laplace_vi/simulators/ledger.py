@@ -97,9 +97,6 @@ class Ledger:
         """Surrounds each batch of attempts."""
         return nullcontext()
 
-    def save(self, history: Any) -> None:
-        """Called after each step."""
-
     def start_over(self) -> None:
         """Called if the fit must begin again, with outputs of another shape."""
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import SimulatorError, SimulatorStopped
-from .execution import Settings, WorkerDied, as_plain_code, run_jobs
+from .execution import JobSettings, WorkerDied, as_plain_code, run_jobs
 from .journal import Journal, Run, key_of
 from .ledger import current_ledger, open_ledger
 from .signature import Signature, UnusableOutputs, flatten_outputs
@@ -20,7 +20,7 @@ MAX_FAILURES_IN_A_ROW = 24
 # that is small beside what the inputs change.
 FLOAT32_ROUNDING, FLOAT64_ROUNDING, SHARE_OF_SPREAD = 1e-6, 1e-12, 1e-3
 
-Outcome = tuple[Signature, np.ndarray] | BaseException
+RunOutcome = tuple[Signature, np.ndarray] | BaseException
 
 
 class Runner:
@@ -186,7 +186,7 @@ class Runner:
         """One attempt at each input, and the simulator's retries at those in `retried`."""
         ledger, journal, period = current_ledger(), self.journal, self._period
 
-        def keep(key: str, outcome: Outcome) -> None:
+        def keep(key: str, outcome: RunOutcome) -> None:
             attempts = runs[key].attempts + 1 if key in runs else 1
             runs[key] = Run(wanted[key].copy(), None, None, attempts)
             if not isinstance(outcome, BaseException):
@@ -212,10 +212,10 @@ class Runner:
             return False
         return isinstance(self._once(signature, known.inputs), BaseException)
 
-    def _once(self, signature: Signature, inputs: np.ndarray) -> Outcome:
+    def _once(self, signature: Signature, inputs: np.ndarray) -> RunOutcome:
         """One attempt that tests the solver, and is not kept."""
         current_ledger().reserve(1)
-        outcomes: dict[str, Outcome] = {}
+        outcomes: dict[str, RunOutcome] = {}
         self._attempt(signature, {key_of(signature, inputs): inputs}, outcomes.__setitem__)
         return outcomes.popitem()[1]
 
@@ -223,7 +223,7 @@ class Runner:
         self,
         signature: Signature,
         rows: dict[str, np.ndarray],
-        keep: Callable[[str, Outcome], None],
+        keep: Callable[[str, RunOutcome], None],
         whole: bool = True,
     ) -> None:
         """Run the solver once at each row, and hand `keep` each outcome as soon as it is known."""
@@ -248,7 +248,7 @@ class Runner:
             if errors:
                 raise errors[0]
 
-        settings = Settings(simulator.timeout, self.may_crash, self._name)
+        settings = JobSettings(simulator.timeout, self.may_crash, self._name)
         with ledger.running(simulator), as_plain_code(int(keys[0][:15], 16)):
             try:
                 run_jobs(simulator.fn, jobs, simulator.executor, settings, finish)
@@ -274,7 +274,7 @@ def _is_same_result(now: np.ndarray, runs: Sequence[Run]) -> bool:
     return bool((np.abs(now - before[0]) <= allowed + FLOAT64_ROUNDING * sizes.max()).all())
 
 
-def _outcomes(result: Any, count: int, vectorized: bool) -> list[Outcome]:
+def _outcomes(result: Any, count: int, vectorized: bool) -> list[RunOutcome]:
     """One job's result as an outcome for each of its rows."""
     if isinstance(result, BaseException):
         return [result] * count

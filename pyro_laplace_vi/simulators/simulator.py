@@ -10,11 +10,9 @@ from pyro.poutine.runtime import effectful, get_plates
 from torch import Tensor
 
 from ..errors import ModelError, SimulatorError
+from ..private_api import PARTICLE_PLATES
 from .runner import Runner
 from .signature import Signature
-
-# The plates in which Pyro vectorises particles and predictions.
-PARTICLE_PLATES = {"num_particles_vectorized", "_num_predictive_samples"}
 
 
 class Simulator:

@@ -28,6 +28,7 @@ from pyro_laplace_vi import (
     Status,
     load,
 )
+from pyro_laplace_vi.approx.nested.table import Table
 from tests.defaults import linear
 from tests.models import fit, poor_fit, train
 
@@ -221,8 +222,8 @@ def test_a_guide_can_be_called_after_unpickling_and_after_a_warm_start(kind):
 
 def test_predictive_and_sample_agree_where_the_table_of_locals_is_rough(monkeypatch):
     result = fit(grouped, COUNTS, guide=AutoNestedLaplace(grouped))
-    monkeypatch.setattr("pyro_laplace_vi.pyro_api.guides.nested.MAX_TABLE_ERROR", -1.0)
-    monkeypatch.setattr(AutoNestedLaplace, "locals_at", None)  # Neither may use the table.
+    monkeypatch.setattr("pyro_laplace_vi.approx.nested.posterior.MAX_TABLE_ERROR", -1.0)
+    monkeypatch.setattr(Table, "__call__", None)  # Neither may use the table.
     predicted = Predictive(result.guide, num_samples=1000, parallel=True)(COUNTS)["a"]
     assert (predicted.mean(0) - result.sample()["a"].mean(0)).abs().max() < 0.03
 

@@ -5,6 +5,7 @@ from torch.testing import assert_close
 
 from pyro_laplace_vi import AutoFullCovariance, AutoMeanField, NaturalGradient, PathwiseELBO
 from pyro_laplace_vi.gaussian.estimate import Estimate
+from pyro_laplace_vi.infer.objective import Iterate
 from tests.guides.contract import GuideContract
 from tests.models import (
     as_normal,
@@ -70,8 +71,9 @@ def test_gradients_survive_the_trip_through_the_params(guide_class):
     guide = guide_class(regression, init_covariance=regression_posterior(*data).covariance_matrix)
     guide(*data)
     gradient = torch.randn(guide.gaussian().size, dtype=torch.float64)
-    (-guide.linearised(Estimate(guide.gaussian(), 0.0, 0.0, gradient, None))).backward()
-    assert_close(guide.from_gradients().gradient, gradient)
+    estimate = Estimate(guide.gaussian(), 0.0, 0.0, gradient, None)
+    (-guide.linearised(Iterate(guide.family(), {}, estimate, None))).backward()
+    assert_close(guide.from_gradients().estimate.gradient, gradient)
 
 
 def test_params_saved_for_another_model_are_refused():

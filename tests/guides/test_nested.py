@@ -30,7 +30,7 @@ from pyro_laplace_vi import (
 from pyro_laplace_vi.approx.nested.blocks import find_blocks
 from pyro_laplace_vi.approx.nested.table import Table
 from pyro_laplace_vi.gaussian.arrowhead import Arrowhead, corrected_factor
-from pyro_laplace_vi.model.density import Density
+from pyro_laplace_vi.model.joint import Joint
 from tests.fitting.test_accuracy import POSTERIORDB, needs_posteriordb
 from tests.guides.contract import GuideContract
 from tests.models import beta_binomial, fit, flat, make_target, poor_fit, train
@@ -87,7 +87,7 @@ def exact_moments():
 def error(guide):
     with torch.no_grad():
         draws = guide._values(
-            guide.draw(torch.randn(20_000, guide.latent_dim, dtype=torch.float64)),
+            guide.posterior().draw(torch.randn(20_000, guide.latent_dim, dtype=torch.float64)),
             ["mu", "tau", "alpha"],
         )
     return max(
@@ -313,15 +313,16 @@ def test_refining_beats_the_laplace_step_on_sparse_counts():
 
 @pytest.mark.usefixtures("float64")
 def test_the_number_of_model_runs_does_not_grow_with_the_groups(monkeypatch):
-    counts, traced = [], Density.traced
-    monkeypatch.setattr(Density, "traced", lambda self, x: counts.append(len(x)) or traced(self, x))
+    counts, traced = [], Joint.traced
+    monkeypatch.setattr(Joint, "traced", lambda self, x: counts.append(len(x)) or traced(self, x))
     totals = []
     for groups in (10, 1000):
         model, args = to_pyro(grouped.generated_radon(groups), torch.float64)
         guide = AutoNestedLaplace(model)
         guide(*args)
+        solver = guide.posterior().solver
         counts.clear()
-        guide._conditional.information(guide.gaussian().loc, torch.eye(4))
+        solver.information(guide.gaussian().loc, torch.eye(4))
         totals.append(sum(counts))
     assert totals[0] == totals[1]
 
@@ -355,10 +356,10 @@ def test_the_arrowhead_agrees_with_its_dense_twin(seed, size, count, width):
 def test_the_information_is_the_dense_hessians_arrowhead():
     model, args = to_pyro(grouped.correlated_slopes(), torch.float64)
     guide = fit(model, *args).guide
-    globals_, blocks, conditional = guide.gaussian().loc, guide.blocks, guide._conditional
+    globals_, blocks, conditional = guide.gaussian().loc, guide.blocks, guide.posterior().solver
     arrowhead = conditional.information(globals_, torch.eye(len(globals_)))
-    x = blocks.join(globals_, conditional.at(globals_[None]).loc[0])
-    dense = -torch.autograd.functional.hessian(lambda x: conditional.target.traced(x[None])[0], x)
+    x = blocks.join(globals_, conditional.at(globals_[None], psi=None).loc[0])
+    dense = -torch.autograd.functional.hessian(lambda x: conditional.joint.traced(x[None])[0], x)
     assert_close(arrowhead.corner, dense[blocks.globals][:, blocks.globals])
     assert_close(arrowhead.border, dense[blocks.index][..., blocks.globals])
     assert_close(

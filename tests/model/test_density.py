@@ -1,6 +1,7 @@
 """The batched log joint against Pyro's own, and against sums written by hand."""
 
 import itertools
+from dataclasses import replace
 
 import pyro
 import pyro.distributions as dist
@@ -172,8 +173,7 @@ def test_a_subsampled_mixture_is_scaled_after_it_is_summed():
 def test_chunks_give_the_same_answer():
     target, x = make_target(regression, *regression_data()), torch.randn(10, 3)
     whole = target.evaluate(x)
-    target.plan = type(target.plan)(**{**vars(target.plan), "chunk": 3})
-    assert_close(target.evaluate(x), whole)
+    assert_close(replace(target, plan=replace(target.plan, chunk=3)).evaluate(x), whole)
 
 
 def test_a_point_at_which_the_model_raises_spoils_no_other():

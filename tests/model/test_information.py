@@ -7,10 +7,15 @@ from hypothesis import strategies as st
 from pyro.infer import SVI, Trace_ELBO
 from torch.testing import assert_close
 
-from pyro_laplace_vi import AutoFullCovariance, AutoLaplaceFamily, NaturalGradient, PathwiseELBO
-from pyro_laplace_vi.model import hessians, information
-from pyro_laplace_vi.model.density import Density
+from pyro_laplace_vi import (
+    AutoFullCovariance,
+    AutoLaplaceFamily,
+    NaturalGradient,
+    PathwiseELBO,
+    budget,
+)
 from pyro_laplace_vi.model.information import Information
+from pyro_laplace_vi.model.joint import Joint
 from pyro_laplace_vi.model.program import Program
 from pyro_laplace_vi.model.sparsity import Colouring
 from tests.models import fit, from_density, train
@@ -38,7 +43,7 @@ def target_of(density):
     model = from_density(density, DIM)
     guide = AutoFullCovariance(model)
     guide.set_up()
-    return Density(Program(model), guide.layout, torch.zeros(DIM))
+    return Joint.of(Program(model), guide.layout, torch.zeros(DIM))
 
 
 def assert_matches_autograd(measure, density, x):
@@ -78,7 +83,7 @@ def test_a_sparse_information_is_exact_from_few_products(density, products):
 @pytest.mark.parametrize("room", [10**4, 10**7], ids=["in chunks", "at once"])
 @pytest.mark.usefixtures("float64")
 def test_a_dense_information_is_exact(room, monkeypatch):
-    monkeypatch.setattr(hessians, "REUSED_NUMBERS", room)
+    monkeypatch.setattr(budget, "CHUNK", room)
     assert_matches_autograd(Information(), dense, 0.3 * torch.randn(DIM))
 
 
@@ -100,7 +105,7 @@ def logistic(x, y):
 
 @pytest.fixture
 def costly(monkeypatch):
-    monkeypatch.setattr(information, "MIN_SKETCHED_WORK", 0)
+    monkeypatch.setattr(budget, "STEP_WORK", 0)
     x = torch.randn(600, 40)
     return x, torch.bernoulli((x @ torch.randn(40) / 4).sigmoid())
 
@@ -110,7 +115,7 @@ def test_a_sketch_has_the_right_gradient_on_average_and_does_not_fall_behind(cos
     guide = AutoFullCovariance(logistic)
     guide.set_up(*costly)
     x, eye = (0.2 * torch.randn(40)).requires_grad_(), torch.eye(40)
-    target, measure = Density(Program(logistic, costly), guide.layout, x), Information()
+    target, measure = Joint.of(Program(logistic, costly), guide.layout, x), Information()
     exact = measure(target, x, eye)
     sketches = torch.stack([measure(target, x, eye, exact.detach()) for _ in range(100)])
     wanted, found, one = (

@@ -132,11 +132,11 @@ def test_saved_state_continues_the_same_path(make, tmp_path):
     )
     train(regression, guide, optim, loss, 2, *data)
     optim.save(tmp_path / "optim")
-    midway, loaded = guide.gaussian(), make()
+    midway, loaded = guide.read(), make()
     loaded.load(tmp_path / "optim")
     ends = []
     for each in (optim, loaded):
-        guide.move_to(midway)
+        guide.write(midway)
         train(regression, guide, each, loss, 2, *data)
         ends.append(guide.gaussian().loc)
     assert_close(*ends)

@@ -12,52 +12,49 @@ import torch
 from torch import Tensor
 
 from ...gaussian.arrowhead import log_det, times
+from ...gaussian.differences import differences
 from ...gaussian.draws import gauss_hermite, quadrature
 from ...gaussian.families import LOG_2PI
-from ...model.density import Density
+from ...gaussian.moments import moment_shifts
+from ...model.joint import Joint
+from ...model.layout import Layout
+from ...model.supports import bijection
 from ...seeding import seeded
-from .blocks import ROUNDING, Blocks, bit_masks
-from .conditional import Locals
+from .blocks import Blocks, Locals, bit_masks
 
 # A node that is this many nats below a block's best is left out: its gradient may overflow.
 NEGLIGIBLE = 1e12
 CANDIDATES = 32
 
 
+@torch.no_grad()
+def find_owners(joint: Joint, blocks: Blocks, globals_: Tensor, found: Locals) -> Tensor | None:
+    """Move half of the blocks at a time, and read a term's block off the moves that change it.
+
+    None if some term sums over blocks, as a `factor` may.
+    """
+    count = len(blocks.index)
+    with seeded(0):
+        shift = times(found.factor[0], torch.randn_like(found.loc[0]))
+    x = blocks.join(globals_, found.loc)
+    owners, touched = blocks.index.new_zeros(()), blocks.index.new_zeros((), dtype=torch.bool)
+    for bit, mask in enumerate(bit_masks(count, globals_.device)):
+        shifts = blocks.join(0 * globals_, shift * torch.stack([mask, ~mask]))
+        ones, zeros = differences(joint.terms, x, shifts, central=False).changed[0]
+        if (ones & zeros).any():
+            return None
+        owners, touched = owners + (ones.long() << bit), ones | zeros | touched
+    owners = owners.where(touched, count)
+    return owners if count > 1 and owners.max() <= count else None
+
+
 @dataclass(frozen=True, eq=False)
 class Attribution:
     """For each elementwise term of the log joint, its block, or the block count if it has none."""
 
-    density: Density
+    joint: Joint
     blocks: Blocks
     owners: Tensor
-
-    @classmethod
-    @torch.no_grad()
-    def find(
-        cls, density: Density, blocks: Blocks, globals_: Tensor, found: Locals
-    ) -> "Attribution | None":
-        """Move half of the blocks at a time, and read a term's block off the moves that change it.
-
-        None if some term sums over blocks, as a `factor` may.
-        """
-        masks, loc = bit_masks(len(blocks.index), globals_.device), found.loc[0]
-        with seeded(0):
-            shift = times(found.factor[0], torch.randn_like(loc))
-        still = density.terms(blocks.join(globals_, loc)[None])[0]
-        owners, touched = torch.zeros_like(still, dtype=torch.long), torch.zeros_like(still).bool()
-        for bit, mask in enumerate(masks):
-            terms = density.terms(blocks.join(globals_, loc + shift * torch.stack([mask, ~mask])))
-            ones, zeros = (terms - still).abs() > ROUNDING * still.abs()
-            if (ones & zeros).any():
-                return None
-            owners, touched = owners + (ones.long() << bit), touched | ones | zeros
-        owners = owners.masked_fill(~touched, len(blocks.index))
-        return (
-            cls(density, blocks, owners)
-            if len(masks) and owners.max() <= len(blocks.index)
-            else None
-        )
 
     @property
     def num_nodes(self) -> int:
@@ -74,16 +71,15 @@ class Attribution:
             masses = (values + log_weights[:, None]).masked_fill(~kept, -torch.inf)
         return masses.logsumexp(1).sum(-1) + log_det(found.factor) + rest.mean(1)
 
-    def rules(self, globals_: Tensor, found: Locals) -> tuple[Tensor, Tensor, Tensor]:
-        """Flat nodes at one row of globals, with each block's Gaussian and true weights."""
+    def largest_shift(self, globals_: Tensor, found: Locals) -> tuple[float, int]:
+        """At one row of globals, the largest error in a local's moments, and its coordinate."""
         nodes, log_weights = (part.to(globals_) for part in _rule(found.loc.shape[-1]))
         z = nodes[None, :, None].expand(1, -1, found.loc.shape[1], -1)
         own, true = -z[0].square().sum(-1) / 2, self._values(globals_, found, z)[0][0]
-        return (
-            self.blocks.join(*found.around(globals_, z)),
-            (own + log_weights[:, None]).softmax(0),
-            (true + log_weights[:, None]).softmax(0),
-        )
+        own, true = ((part + log_weights[:, None]).softmax(0)[..., None] for part in (own, true))
+        x = _as_seen(self.joint.layout, self.blocks.join(*found.around(globals_, z)))
+        shift, worst = moment_shifts(self.blocks.split(x)[1], own, true).flatten().max(0)
+        return float(shift), int(self.blocks.index.flatten()[worst])
 
     @torch.no_grad()
     def resample(self, x: Tensor, found: Locals) -> Tensor:
@@ -103,7 +99,7 @@ class Attribution:
 
     def _values(self, globals_: Tensor, found: Locals, z: Tensor) -> tuple[Tensor, Tensor]:
         """Each block's terms at whitened points (row, point, block, k), and the sum of the rest."""
-        terms = self.density.terms(self.blocks.join(*found.around(globals_, z)))
+        terms = self.joint.terms(self.blocks.join(*found.around(globals_, z)))
         sums = terms.new_zeros(len(terms), z.shape[2] + 1).index_add(1, self.owners, terms)
         sums = sums.unflatten(0, z.shape[:2])
         return sums[..., :-1].nan_to_num(-torch.inf, -torch.inf, -torch.inf), sums[..., -1]
@@ -121,3 +117,14 @@ def _rule(size: int) -> tuple[Tensor, Tensor]:
         with seeded(0):
             nodes, weights = quadrature(16 * size, torch.zeros(size, dtype=torch.float64))
     return nodes, (weights / weights.sum()).log() + (nodes.square().sum(-1) + size * LOG_2PI) / 2
+
+
+def _as_seen(layout: Layout, x: Tensor) -> Tensor:
+    """Flat points with each coordinate constrained, where that can be done one by one."""
+    parts = []
+    for site, part in zip(layout.sites.values(), x.split(layout.sizes, -1)):
+        if not site.moves and site.shape == site.unconstrained_shape:
+            values = bijection(site.support)(site.unflatten(part))
+            part = torch.stack([site.flatten(value) for value in values])
+        parts.append(part)
+    return torch.cat(parts, -1)

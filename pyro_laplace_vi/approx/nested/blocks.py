@@ -8,18 +8,19 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...errors import ModelError
+from ...gaussian.arrowhead import times
+from ...gaussian.differences import differences
 from ...model.density import Density
 from ...model.layout import Layout, Site
 from ...seeding import seeded
 
 MAX_BLOCK_SIZE = 32
-# A gradient that changes by less than this share has only been summed in another order.
-ROUNDING = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +48,21 @@ class Blocks:
     def site_names(self, layout: Layout) -> list[str]:
         """The site at each position of a block."""
         return [layout.site_of(int(i)) for i in self.index[0]] if self.index.numel() else []
+
+    def sites(self, layout: Layout) -> list[str]:
+        return list(dict.fromkeys(self.site_names(layout)))
+
+
+class Locals(NamedTuple):
+    """For each row of globals, the mean (J, k) and covariance factor (J, k, k) of the blocks."""
+
+    loc: Tensor
+    factor: Tensor
+
+    def around(self, globals_: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        """The globals and locals at whitened points (row, point, block, k), flattened together."""
+        points = self.loc[:, None] + times(self.factor[:, None], z)
+        return globals_.repeat_interleave(points.shape[1], 0), points.flatten(0, 1)
 
 
 def find_blocks(density: Density, x: Tensor, names: Collection[str] | None = None) -> Blocks | None:
@@ -112,15 +128,18 @@ def are_independent(density: Density, x: Tensor, blocks: Blocks) -> bool:
     Any two blocks differ in some bit of their numbers, so one probe for each bit tries every pair.
     The moves are finite, so they also find couplings with no curvature, such as |a[1] - a[0]|.
     """
-    count = len(blocks.index)
-    moved = bit_masks(count, x.device)
+
+    def gradients_of_locals(points: Tensor) -> Tensor:
+        values, gradients, _ = density.evaluate(points)
+        return gradients.where(values.isfinite()[:, None], torch.nan)[:, blocks.index]
+
+    moved = bit_masks(len(blocks.index), x.device)
     with seeded(0):
-        noise = torch.randn(2, blocks.dim).to(x)
+        offset, shift = torch.randn(2, blocks.dim).to(x)
+    shifts = blocks.join(0 * x[blocks.globals], shift[blocks.index] * moved)
     for size in (0.5, 1e-3, 1e-6, 1e-9):
-        globals_, locals_ = blocks.split(x + size * noise[0])
-        shifts = size * noise[1, blocks.index] * torch.cat([moved.new_zeros(1, count, 1), moved])
-        values, gradients, _ = density.evaluate(blocks.join(globals_, locals_ + shifts))
-        if values.isfinite().all():
-            before, after = gradients[0, blocks.index], gradients[1:, blocks.index]
-            return bool((moved | ((after - before).abs() <= ROUNDING * before.abs())).all())
+        points = (x + size * offset)[None]
+        found = differences(gradients_of_locals, points, size * shifts, central=False)
+        if torch.cat(found, 1).isfinite().all():
+            return bool((moved | ~found.changed).all())
     return False

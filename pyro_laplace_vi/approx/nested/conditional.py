@@ -5,19 +5,21 @@ k x k block, and one small quadrature rule, applied to all blocks at once, integ
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from copy import copy
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...gaussian.arrowhead import Arrowhead, compose, corrected_factor, times
-from ...gaussian.corrections import absolute, covariance_factor
+from ...gaussian.corrections import absolute, covariance_factor, positive_definite
 from ...gaussian.draws import gauss_hermite, quadrature
-from ...model.density import Density
 from ...model.hessians import hessian_products, slope
+from ...model.joint import Joint
 from ...seeding import seeded
-from .blocks import Blocks
+from .attribution import Attribution, find_owners
+from .blocks import Blocks, Locals
 
 MAX_ITERATIONS = 40
 # Where only values are wanted, any Gaussian gives a lower bound, and a near one a tight bound.
@@ -32,34 +34,23 @@ FIRST_REACH = 4.0
 MILD_NONLINEARITY = 0.6
 
 
-class Locals(NamedTuple):
-    """For each row of globals, the mean (J, k) and covariance factor (J, k, k) of the blocks."""
-
-    loc: Tensor
-    factor: Tensor
-
-    def around(self, globals_: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        """The globals and locals at whitened points (row, point, block, k), flattened together."""
-        points = self.loc[:, None] + times(self.factor[:, None], z)
-        return globals_.repeat_interleave(points.shape[1], 0), points.flatten(0, 1)
-
-
 class Recipe(NamedTuple):
-    """How a guide wants its locals found."""
+    """How the locals are found."""
 
     refine: bool
     noisy: Tensor
     """Which positions of a block are drawn. The others stay at their mode."""
-    psi: Callable[[], Tensor]
-    mode: Callable[[Density, Tensor], Tensor] | None
+    mode: Callable[[Joint, Tensor], Tensor] | None
 
 
 class Conditional:
-    def __init__(self, density: Density, blocks: Blocks, recipe: Recipe, x: Tensor) -> None:
+    """Solves for the locals. It remembers its last answer, only as a warm start."""
+
+    def __init__(self, joint: Joint, blocks: Blocks, recipe: Recipe, x: Tensor) -> None:
         """`x` is any point with a density. Its locals are the first warm start."""
-        self.density, self.blocks, self.recipe = density, blocks, recipe
+        self.joint, self.blocks, self.recipe = joint, blocks, recipe
         globals_, self.start = blocks.split(x.detach())
-        has_no_units = blocks.split(density.layout.constrained(x))[1].all(-1, keepdim=True)
+        has_no_units = blocks.split(joint.layout.constrained(x))[1].all(-1, keepdim=True)
         self.reach = torch.where(has_no_units, FIRST_REACH, torch.inf).to(x)
         """How far each block's first step may go."""
         self.nonlinearity = torch.inf
@@ -68,6 +59,24 @@ class Conditional:
         """A coordinate that the latest solve could not settle."""
         self.examine(globals_)
 
+    def on(self, joint: Joint) -> "Conditional":
+        """The same solver, with its warm start, for another form of the same model and data."""
+        twin = copy(self)
+        twin.joint = joint
+        return twin
+
+    @property
+    def attribution(self) -> Attribution | None:
+        """The log joint by block, if the blocks are not Gaussian and the model's terms allow it."""
+        if not self.recipe.refine or self.is_quadratic or self._owners is None:
+            return None
+        return Attribution(self.joint, self.blocks, self._owners)
+
+    @cached_property
+    def _owners(self) -> Tensor | None:
+        found = self._newton(self._examined_at[None], MAX_ITERATIONS, ROUGH_TOLERANCE)
+        return find_owners(self.joint, self.blocks, self._examined_at, found)
+
     @property
     def is_quadratic(self) -> bool:
         """Whether the locals are exactly Gaussian. Then one Newton step is enough."""
@@ -75,7 +84,7 @@ class Conditional:
 
     def examine(self, globals_: Tensor) -> None:
         """Find out how near to Gaussian the locals are."""
-        self.nonlinearity = torch.inf
+        self.nonlinearity, self._examined_at = torch.inf, globals_
         loc, factor = self._newton(globals_[None], MAX_ITERATIONS, ROUGH_TOLERANCE)
         with seeded(0):
             z = 2 * torch.randn(2, *self.start.shape).to(loc)
@@ -101,7 +110,7 @@ class Conditional:
         distances = torch.linalg.solve_triangular(factor, (ends - loc)[..., None], upper=False)
         moved = flat & (distances[..., 0].norm(dim=-1) > 4)
         points = torch.cat([loc, torch.where(moved[..., None], ends, loc)])
-        values = self.density.log_joint(self.blocks.join(globals_, points))
+        values = self.joint.log_joint(self.blocks.join(globals_, points))
         rivals = moved & (values[1:] - values[0] > -3 * moved.sum(1))[:, None]
         return int(self.blocks.index[rivals.nonzero()[0, 1], 0]) if rivals.any() else None
 
@@ -112,7 +121,7 @@ class Conditional:
         )
         return nodes.to(self.start) * self.recipe.noisy, weights.to(self.start)
 
-    def at(self, globals_: Tensor, *, rough: bool = False) -> Locals:
+    def at(self, globals_: Tensor, psi: Tensor, *, rough: bool = False) -> Locals:
         """The locals at each row.
 
         Refined locals maximise the ELBO, so it has no slope by them and they carry no graph.
@@ -122,7 +131,7 @@ class Conditional:
             loc = self._mode(globals_, iterations)
             with torch.enable_grad():
                 information = self._derivatives(globals_, loc, graph=True)[1]
-            return Locals(loc, corrected_factor(self._of_noisy(information), self.recipe.psi()))
+            return Locals(loc, corrected_factor(self._of_noisy(information), psi))
         with torch.no_grad():
             found = self._newton(globals_.detach(), iterations, None)
             if self.is_quadratic:
@@ -138,7 +147,7 @@ class Conditional:
         units = torch.eye(width).to(x)[:, None].expand(-1, count, -1)
         along_globals = self.blocks.join(basis.T, x.new_zeros(size, count, width))
         vectors = torch.cat([along_globals, self.blocks.join(0 * globals_.detach(), units)])
-        by_globals, by_locals = self.blocks.split(-hessian_products(self.density, x, vectors))
+        by_globals, by_locals = self.blocks.split(-hessian_products(self.joint, x, vectors))
         border, blocks = by_locals.movedim(0, -1).split([size, width], -1)
         return Arrowhead(by_globals[:size] @ basis, border, blocks)
 
@@ -151,7 +160,7 @@ class Conditional:
     def _mode(self, globals_: Tensor, iterations: int) -> Tensor:
         """The conditional mode, differentiable by the globals."""
         if self.recipe.mode is not None:
-            return self.recipe.mode(self.density, globals_)
+            return self.recipe.mode(self.joint, globals_)
         with torch.no_grad():
             loc, factor = self._newton(globals_.detach(), iterations, MODE_TOLERANCE)
         # One more step goes nowhere, but has the derivative of the mode.
@@ -162,7 +171,7 @@ class Conditional:
     def _gradient(self, globals_: Tensor, locals_: Tensor, *, graph: bool = False) -> Tensor:
         locals_ = locals_ if locals_.requires_grad else locals_.detach().requires_grad_()
         return slope(
-            self.density.traced(self.blocks.join(globals_, locals_)).sum(), locals_, graph=graph
+            self.joint.traced(self.blocks.join(globals_, locals_)).sum(), locals_, graph=graph
         )
 
     @torch.enable_grad()
@@ -189,7 +198,7 @@ class Conditional:
         """
         anchor = self.start.expand(len(globals_), -1, -1) if starts is None else starts
         if self.recipe.mode is not None:
-            anchor = self.recipe.mode(self.density, globals_).detach()
+            anchor = self.recipe.mode(self.joint, globals_).detach()
         step, rise = torch.zeros_like(anchor), anchor.new_zeros(*anchor.shape[:-1], 1)
         reach = self.reach + (torch.inf if self.is_quadratic else 0.0)
         factor: Tensor | None = None
@@ -236,7 +245,7 @@ class Conditional:
             # Nodes without a density call for a narrower Gaussian, and a rising error for damping.
             valid = error.isfinite()
             rate = torch.where(error > last, rate / 2, (1.2 * rate).clamp(max=1))
-            precision = _at_least(0.25, torch.where(valid[..., None], precision, 4 * eye))
+            precision = positive_definite(torch.where(valid[..., None], precision, 4 * eye), 0.25)
             change = covariance_factor(eye.lerp(precision, rate[..., None]))
             factor[rows] = compose(here.factor, change)
             loc[rows] += times(factor[rows], times(change.mT, rate * mean.where(valid, 0.0)))
@@ -251,14 +260,6 @@ class Conditional:
         failed = worst is not None and worst.max() > 0.1
         self.unsettled = int(self.blocks.index[worst.argmax(), 0]) if failed else None  # type: ignore[union-attr]
         return Locals(loc, factor)
-
-
-def _at_least(floor: float, blocks: Tensor) -> Tensor:
-    if blocks.shape[-1] == 1:
-        return blocks.clamp(min=floor)
-    low = torch.linalg.cholesky_ex(blocks - floor * torch.eye(blocks.shape[-1]).to(blocks)).info > 0
-    values, vectors = torch.linalg.eigh(blocks[low])
-    return blocks.index_put((low,), (vectors * values.clamp(min=floor)[..., None, :]) @ vectors.mT)
 
 
 @lru_cache

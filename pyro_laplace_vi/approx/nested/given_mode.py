@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from ...errors import ModelError
-from ...model.density import Density
+from ...model.joint import Joint
 from ...model.supports import bijection
 from .blocks import Blocks
 
 ModeFn = Callable[..., dict[str, Tensor]]
 
 
-def given_mode(fn: ModeFn, blocks: Blocks, density: Density, globals_: Tensor) -> Tensor:
+def given_mode(fn: ModeFn, blocks: Blocks, joint: Joint, globals_: Tensor) -> Tensor:
     """The blocks' modes at each row of globals."""
-    layout, program = density.layout, density.program
+    layout, program = joint.layout, joint.program
     local = set(blocks.site_names(layout))
     transforms = {name: bijection(site.support) for name, site in layout.sites.items()}
 
@@ -28,4 +28,4 @@ def given_mode(fn: ModeFn, blocks: Blocks, density: Density, globals_: Tensor) -
         parts |= {name: transforms[name].inv(mode) for name, mode in modes.items()}
         return torch.cat([site.flatten(parts[n]) for n, site in layout.sites.items()])[blocks.index]
 
-    return density.plan.batcher.map(at_point, globals_)
+    return joint.plan.batcher.map(at_point, globals_)

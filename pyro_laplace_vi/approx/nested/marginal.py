@@ -1,52 +1,50 @@
 """The log density of the globals, with the locals integrated out."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import NoReturn, Self
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import NoReturn, Self, cast
 
 import torch
 from torch import Tensor
 
+from ... import budget
 from ...gaussian.arrowhead import log_det
 from ...gaussian.families import LOG_2PI
 from ...gaussian.flow import Flow
 from ...model.density import Density
-from ...model.layout import Layout
-from ...model.plan import MAX_NUMBERS, REUSED_NUMBERS
+from ...model.joint import Joint
+from ...model.plan import Plan
 from .attribution import Attribution
-from .conditional import Conditional, Locals
+from .blocks import Locals
+from .conditional import Conditional
+
+# The marginal's own params, under names that no model would give to one of its own.
+FLOW_PARAM, PSI_PARAM = "<flow>", "<log psi>"
 
 
+@dataclass(frozen=True, eq=False)
 class Marginal(Density):
-    """At each value of the globals, the ELBO of the locals. A Gaussian on it completes the guide.
+    """At each value of the globals, the ELBO of the locals."""
 
-    :param joint: The model, perhaps on minibatches.
-    :param table: Gives the locals, in place of solving for them on all rows.
-    :param flow: Gives the flow between the Gaussian's draws and the globals.
-    :param extra_params: Params of the guide to train along with the model's.
-    :param attribution: Makes this the marginal density itself, and not a lower bound on it.
-    """
+    joint: Joint
+    """The model, perhaps on minibatches."""
+    conditional: Conditional
+    flow: Flow
+    """Lies between the Gaussian's draws and the globals."""
+    log_psi: Tensor
+    table: Callable[[Tensor], Locals] | None
+    """Gives the locals, in place of solving for them on all rows."""
+    attribution: Attribution | None
+    """Makes this the marginal density itself, and not a lower bound on it."""
 
-    def __init__(
-        self,
-        joint: Density,
-        layout: Layout,
-        conditional: Conditional,
-        table: Callable[[Tensor], Locals] | None,
-        flow: Callable[[], Flow],
-        extra_params: dict[str, Tensor],
-        attribution: Attribution | None,
-    ) -> None:
-        super().__init__(joint.program, layout, conditional.start, like=joint)
-        self.joint, self.conditional, self.table = joint, conditional, table
-        self.flow, self.extra_params = flow, extra_params
-        self.attribution = attribution
+    @staticmethod
+    def plan_for(joint: Joint, conditional: Conditional, attribution: Attribution | None) -> Plan:
         nodes = len(conditional.rule[0])
         passes = nodes * (2 if conditional.is_quadratic else 8)
         if attribution is not None:
             nodes, passes = attribution.num_nodes, passes + 2 * attribution.num_nodes
-        room = max(1, min(MAX_NUMBERS // 4, 8 * REUSED_NUMBERS) // (joint.plan.work * nodes))
-        self.plan = replace(
+        room = max(1, budget.MEMORY // (2 * joint.plan.work * nodes))
+        return replace(
             joint.plan,
             chunk=min(joint.plan.chunk, room),
             work=passes * joint.plan.work,
@@ -54,16 +52,16 @@ class Marginal(Density):
         )
 
     @property
-    def params(self) -> dict[str, Tensor]:
-        return {**self.joint.params, **self.extra_params}
+    def whitened_params(self) -> Collection[str]:
+        return FLOW_PARAM, PSI_PARAM
 
     def with_seed(self, seed: int) -> Self:
-        return self._with(seed=seed, joint=self.joint.with_seed(seed))
+        return replace(self, joint=self.joint.with_seed(seed))
 
     def traced(self, x: Tensor) -> Tensor:
         conditional, rough = self.conditional, not torch.is_grad_enabled()
-        x, log_jacobian = self.flow()(x)
-        found = self.table(x) if self.table else conditional.at(x, rough=rough)
+        x, log_jacobian = self.flow(x)
+        found = self.table(x) if self.table else conditional.at(x, self.log_psi.exp(), rough=rough)
         if self.attribution is not None:
             values = self.attribution.log_marginal(x, found)
         else:
@@ -86,3 +84,11 @@ class Marginal(Density):
 
     def explain(self, x: Tensor, where: str) -> NoReturn:
         self.joint.explain(self.conditional.blocks.join(x, self.conditional.start), where)
+
+
+def schur_information(
+    density: Density, x: Tensor, basis: Tensor, known: Tensor | None = None
+) -> Tensor:
+    """The globals' information, as the Schur complement of the blocks'."""
+    marginal = cast(Marginal, density)
+    return marginal.conditional.information(x, basis).schur(marginal.log_psi.exp())

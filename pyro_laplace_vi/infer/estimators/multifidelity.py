@@ -10,30 +10,17 @@ from torch import Tensor
 from ...errors import require_choice, require_positive
 from ...gaussian.families import Gaussian
 from ...model.density import Density
+from ...model.joint import Joint
 from ...roms.surrogate import Runs, Surrogate
 from .base import standard_error
 from .baselines import grouped_draws
 from .coefficients import Coefficient, slopes, through_matrices
 from .quadratic import Quadratic
-from .score import Batch, ScoreELBO, Sums, score_lengths
+from .score import Batch, ScoreEstimator, Sums, score_lengths
 
 
-class MultifidelityELBO(ScoreELBO):
-    """`ScoreELBO` for a model with a `Simulator`, corrected by many cheap ROM evaluations.
-
-    The estimate is unbiased however poor the ROM is. It takes the options of `ScoreELBO` too.
-
-    :param num_particles: Simulator runs for each estimate.
-    :param num_rom_particles: Further draws at which only the ROM is evaluated.
-    :param coefficient: How the ROM's correction to the gradient is weighted: by a fitted "scalar",
-        "componentwise" or "matrix" coefficient, or by a fixed number.
-    :param rom_tolerance: The ROM is rebuilt once its error in the log likelihood, as an sd over a
-        batch, passes this many nats.
-    :param rom_history: Train on this many of the latest batches. By default, on all of them.
-    :param num_rom_substeps: Optimiser steps on the ROM alone, added to each step.
-    :param rom_substep_start: The first step, counted from 0, that has them.
-    :param rom_substep_end: The first step that no longer has them.
-    """
+class MultifidelityEstimator(ScoreEstimator):
+    """The score-function estimator with a ROM. `MultifidelityELBO` describes its options."""
 
     def __init__(
         self,
@@ -78,13 +65,13 @@ class MultifidelityELBO(ScoreELBO):
         if not self.rom_error <= self.rom_tolerance:
             self.surrogate.train(gaussian)
 
-    def substeps(self, step: int) -> tuple[int, ScoreELBO, Density] | None:
+    def substeps(self, step: int) -> tuple[int, ScoreEstimator, Density] | None:
         ended = self.rom_substep_end is not None and step >= self.rom_substep_end
         if self.surrogate is None or not self.surrogate.is_trained or not self.num_rom_substeps:
             return None
         if step < self.rom_substep_start or ended:
             return None
-        loss = ScoreELBO(
+        loss = ScoreEstimator(
             self.num_particles + self.num_rom_particles,
             entropy=self.entropy,
             baseline=self.baseline,
@@ -92,7 +79,7 @@ class MultifidelityELBO(ScoreELBO):
             control_variate=self.control_variate,
         )
         loss.evaluations = copy(self.evaluations)
-        return self.num_rom_substeps, loss, self.surrogate.density
+        return self.num_rom_substeps, loss, self.surrogate.joint
 
     def _measure(
         self,
@@ -103,7 +90,8 @@ class MultifidelityELBO(ScoreELBO):
         groups: Tensor,
         learn: bool,
     ) -> tuple[Tensor, Tensor, Sums]:
-        if not density.layout.calls or not (self.num_rom_particles or self.num_rom_substeps):
+        uses_rom = density.layout.calls and (self.num_rom_particles or self.num_rom_substeps)
+        if not (uses_rom and isinstance(density, Joint)):
             return super()._measure(q, density, quadratic, z, groups, learn)
         surrogate, x = self._surrogate_of(density), q.unwhiten(z)
         rows, runs = surrogate.run(x)
@@ -117,7 +105,7 @@ class MultifidelityELBO(ScoreELBO):
                 self._sums(q, self._batch(q, quadratic, z, groups, values)),
             )
         with torch.no_grad():
-            guesses = surrogate.density.solved(x)
+            guesses = surrogate.joint.solved(x)
         # A failed run is replaced by the ROM's, whose last column carries the chance of failing.
         # Where most runs fail nothing confirms the ROM, so there a failure stays one.
         if (succeeded := rows[:, -1:].isfinite()).double().mean() >= 0.5:
@@ -133,15 +121,15 @@ class MultifidelityELBO(ScoreELBO):
         more, more_groups = grouped_draws(self.num_rom_particles, q.loc, self.sampling)
         low = self._cheap_batch(q, quadratic, z, groups, cheap)
         extra = self._cheap_batch(
-            q, quadratic, more, more_groups, surrogate.density.log_joint(q.unwhiten(more))
+            q, quadratic, more, more_groups, surrogate.joint.log_joint(q.unwhiten(more))
         )
         return values, param_gradient, self._corrected(q, high, low, extra)
 
-    def _surrogate_of(self, density: Density) -> Surrogate:
-        if self.surrogate is None or self.surrogate.exact is not density:
-            earlier, self.surrogate = self.surrogate, Surrogate(density)
+    def _surrogate_of(self, joint: Joint) -> Surrogate:
+        if self.surrogate is None or self.surrogate.exact is not joint:
+            earlier, self.surrogate = self.surrogate, Surrogate(joint)
             # New data change the likelihood, but not what the simulators return.
-            if earlier is not None and earlier.exact.simulators == density.simulators:
+            if earlier is not None and earlier.exact.simulators == joint.simulators:
                 self.surrogate.roms = earlier.roms
             else:
                 self._pending = []
@@ -202,6 +190,3 @@ class MultifidelityELBO(ScoreELBO):
         if isinstance(self.coefficient, str):
             return slopes(high - high.mean(), low - low.mean(), importance, groups)
         return torch.full_like(importance, self.coefficient)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "surrogate": None, "_pending": []}

@@ -6,27 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...errors import ModelError
 from ...gaussian.curvature import higher_from_gradients
 from ...gaussian.draws import antithetic, quadrature
 from ...gaussian.estimate import Estimate
 from ...gaussian.families import Gaussian, identity_like, product
 from ...gaussian.svec import SQRT2
-from ...model.density import Density, run_simulator
-from ...model.gradient_check import has_true_gradients_near, wrong_gradients
-from ...pyro_api.guides.base import BaseGuide
+from ...model.density import Density
 from ...seeding import new_seed
-from ...simulators.simulator import no_gradients
-from .base import BatchedELBO, fill_invalid, standard_error
+from .base import Estimator, fill_invalid, standard_error
+
+# Gradients cannot see an edge, so only this share of the draws may lie beyond one.
+MAX_INVALID_SHARE = 0.05
 
 
-class PathwiseELBO(BatchedELBO):
-    """The reparameterised ELBO, from antithetic quasi-random draws evaluated as one batch.
-
-    :param num_particles: Draws for each estimate, rounded up to an even number.
-    :param resample: If false, every estimate uses the same draws, adjusted to have unit
-        covariance. The ELBO is then a smooth function, and exact on a Gaussian posterior.
-    """
+class PathwiseEstimator(Estimator):
+    """The reparameterised estimator. `PathwiseELBO` describes its options."""
 
     def __init__(self, num_particles: int = 32, *, resample: bool = True, **options: Any) -> None:
         super().__init__(num_particles, **options)
@@ -37,13 +31,10 @@ class PathwiseELBO(BatchedELBO):
         super().redraw(num_particles)
         self._fixed = None
 
-    def check_model(self, density: Density, guide: BaseGuide) -> None:
-        _require_gradients(density)
-        if not has_true_gradients_near(density, guide.centre()):
-            raise wrong_gradients()
+    def is_current(self, estimate: Estimate) -> bool:
+        return self.resample or (self._fixed is not None and estimate.draws == self._fixed[0])
 
     def estimate(self, gaussian: Gaussian, density: Density, *, learn: bool = True) -> Estimate:
-        _require_gradients(density)
         name, z, weights = self._draws(gaussian)
         values, gradients, param_gradient = density.evaluate(gaussian.unwhiten(z), weights)
         valid = values.isfinite()
@@ -54,7 +45,7 @@ class PathwiseELBO(BatchedELBO):
         gradient = gaussian.pack(excess.mean(0), moment / SQRT2)
         if moment.dim() == 1 and len(z) >= 2 * gaussian.dim:
             moment = excess.T @ z / len(z)
-        log_ratios = fill_invalid(values - gaussian.log_density(z), weights)
+        log_ratios = fill_invalid(values - gaussian.log_density(z), MAX_INVALID_SHARE, weights)
         elbo = (weights * log_ratios).mean()
         pairs = (weights * (log_ratios - elbo)).view(2, -1).mean(0)
         # A Hessian is symmetric, so whatever is not shows the noise.
@@ -81,13 +72,3 @@ class PathwiseELBO(BatchedELBO):
         if self._fixed is None or self._fixed[1].shape[-1] != gaussian.dim:
             self._fixed = new_seed(), *quadrature(self.num_particles, gaussian.loc)
         return self._fixed
-
-
-def _require_gradients(density: Density) -> None:
-    if density.layout.calls and density.solver is run_simulator:
-        raise no_gradients(density.simulators[0].name)
-    if not density.has_gradients:
-        raise ModelError(
-            "The model leaves PyTorch, as with .numpy(), so it has no gradients. Use fit(model) or "
-            "ScoreELBO, and wrap the solver in a Simulator."
-        )

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ... import budget
 from ...gaussian.families import FullGaussian, Gaussian
 
 # A mean-field guide's quadratic has cross terms up to this dimension.
 MAX_CROSS_DIM = 100
 POINTS_PER_COEFFICIENT = 12
 FAR_WEIGHT = 0.003
-MAX_DESIGN_NUMBERS = 2**23
 MAX_GRAM_SIZE = 1024
 RIDGES = torch.logspace(-12, 2, 15, dtype=torch.float64)
 
@@ -47,7 +47,7 @@ class Evaluations:
 
     def add(self, q: Gaussian, x: Tensor, values: Tensor) -> None:
         valid, size = values.isfinite(), basis_for(q).size
-        room = min(max(POINTS_PER_COEFFICIENT * size, 2 * len(x), 256), MAX_DESIGN_NUMBERS // size)
+        room = min(max(POINTS_PER_COEFFICIENT * size, 2 * len(x), 256), budget.MEMORY // (4 * size))
         room = max(room if size <= MAX_GRAM_SIZE else min(room, MAX_GRAM_SIZE), 1)
         self.sources = [*self.sources, (q, len(x))][-math.ceil(room / len(x)) :]
         x, values = x[valid], values[valid]

@@ -12,15 +12,11 @@ from ...gaussian.estimate import Estimate
 from ...gaussian.families import Gaussian, identity_like
 from ...gaussian.svec import SQRT2
 from ...model.density import Density
-from ...model.program import Program
-from .base import BatchedELBO, standard_error
+from .base import Estimator, fill_invalid, standard_error
 from .baselines import Baseline, Sampling, centred, grouped_draws
 from .quadratic import Evaluations, Quadratic, basis_for
 
 Entropy = Literal["joint", "analytic"]
-
-# A draw with no density counts as this many nats worse than the worst that has one.
-INVALID_PENALTY = 2.0
 
 
 class Batch(NamedTuple):
@@ -44,18 +40,8 @@ class Sums(NamedTuple):
     """Each draw's weight in the sum that is the Hessian."""
 
 
-class ScoreELBO(BatchedELBO):
-    """The score-function ELBO, for models without gradients.
-
-    :param num_particles: Evaluations of the model for each estimate.
-    :param entropy: "joint" puts -log q in the signal, so that the noise vanishes at the exact
-        posterior. "analytic" adds the entropy's gradient in closed form.
-    :param baseline: "loo" is the mean of the other signals. "optimal" weights them by the squared
-        length of their scores. "none" is zero.
-    :param sampling: "monte_carlo" or "sobol".
-    :param control_variate: Whether to subtract a quadratic fitted to earlier evaluations, and add
-        its part back in closed form. The expectation is the same, and the noise far less.
-    """
+class ScoreEstimator(Estimator):
+    """The score-function estimator. `ScoreELBO` describes its options."""
 
     def __init__(
         self,
@@ -74,13 +60,6 @@ class ScoreELBO(BatchedELBO):
         self.control_variate = control_variate
         self.evaluations = Evaluations()
         self.last_batch: tuple[Tensor, Tensor] | None = None
-
-    def make_density(self, program: Program, guide: Any, last: Density | None) -> Density:
-        density = super().make_density(program, guide, last)
-        # A minibatch's noise would swamp the differences between draws.
-        if set(density.plan.subsampled) - density.last_run["given_rows"].keys():
-            density = super().make_density(program.on_all_rows(), guide, None)
-        return density
 
     def restart(self) -> None:
         self.evaluations = Evaluations()
@@ -120,9 +99,7 @@ class ScoreELBO(BatchedELBO):
         self, q: Gaussian, quadratic: Quadratic, z: Tensor, groups: Tensor, values: Tensor
     ) -> Batch:
         log_q = q.log_density(z) if self.entropy == "joint" else 0.0
-        signal, valid = values - log_q - quadratic(z), values.isfinite()
-        if not valid.all() and valid.double().mean() >= 0.5:
-            signal = torch.where(valid, signal, signal[valid].min() - INVALID_PENALTY)
+        signal = fill_invalid(values - log_q - quadratic(z), max_share=0.5)
         # The plain Hessian estimator sees the log joint alone, whatever the entropy strategy.
         return Batch(z, groups, signal, signal if self.control_variate else signal + log_q)
 

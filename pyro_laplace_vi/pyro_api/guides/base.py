@@ -2,47 +2,62 @@
 
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
-from pyro.infer.autoguide import AutoContinuous, AutoGuide, init_to_median
+from pyro.infer.autoguide import AutoGuide, init_to_median
 from pyro.nn import PyroModule, PyroParam
 from pyro.nn.module import pyro_method
 from torch import Tensor
 from torch.distributions import constraints
 
+from ...approx.family import Family
+from ...approx.posterior import Posterior
 from ...gaussian.draws import standard_normal
-from ...gaussian.estimate import Estimate
 from ...gaussian.families import Gaussian
-from ...model.density import Density
+from ...infer.objective import Iterate, State
+from ...model.density import Density, Params
 from ...model.inspection import inspect
+from ...model.joint import Joint
 from ...model.layout import Layout, Site
 from ...model.program import Model, Program
 from ...model.prototype import InitFn
-from ...model.replay import Message
 from ...model.supports import Image, bijection, elementwise
 from ...model.values import constrain, site_values
+from ...private_api import Message, OpenAutoGuide, without_model
 from ...seeding import seeded
 from ...simulators.ledger import Ledger
 from .. import store
+from ..training import TrainingData
 
 # Quantiles that have no closed form come from this many quasi-random draws.
 QUANTILE_DRAWS = 4096
 
 
-class BaseGuide(AutoContinuous):
-    """An autoguide over one flat float64 vector of unconstrained latents."""
+class PendingStep(NamedTuple):
+    """A step that a loss has begun, and that an optimiser may finish."""
+
+    start: Iterate
+    params: Params
+    """The tensors that its params stand for."""
+    finish: Callable[[State], None]
+
+
+class BaseGuide(OpenAutoGuide):
+    """An autoguide over one flat float64 vector of unconstrained latents.
+
+    It keeps a `Posterior` in Pyro's params: `read` makes the value, and `write` stores one.
+    """
 
     layout: Layout
     _sized_param = "loc"
     """A stored vector with an entry for each latent coordinate."""
-    covariance_follows_mean = False
 
     def __init__(
         self,
@@ -58,7 +73,8 @@ class BaseGuide(AutoContinuous):
         self.model_params = store.ModelParams()
         """The model's params as `fit` trained them, put back in the store when the guide runs."""
         self.memory: dict[str, store.Entry] = {}
-        self.objective: Any = None
+        self.data = TrainingData()
+        self.pending: PendingStep | None = None
         """Left here by one of our losses for one of our optimisers, as `SVI` passes only params."""
         self._program: Program | None = None
         self._model_id = id(getattr(model, "__func__", model))
@@ -66,68 +82,57 @@ class BaseGuide(AutoContinuous):
     @abstractmethod
     def _create_params(self, start: Tensor, program: Program) -> None: ...
 
-    @abstractmethod
-    def gaussian(self) -> Gaussian:
-        """The guide's current Gaussian, detached."""
-
-    @abstractmethod
-    def move_to(self, gaussian: Gaussian) -> None:
-        """Write a Gaussian into the params, in place."""
-
-    # Our losses and optimisers move a guide through the methods from here to `from_gradients`.
-
     @property
-    def core(self) -> "BaseGuide":
-        """The guide whose Gaussian is optimised."""
-        return self
+    @abstractmethod
+    def core(self) -> "FamilyGuide":
+        """The guide that holds the Gaussian on the globals."""
 
-    def core_coordinates(self) -> Tensor | slice:
-        """The flat coordinates that the core's Gaussian covers."""
-        return slice(None)
+    @abstractmethod
+    def read(self) -> Posterior:
+        """What the params hold now."""
 
-    def resample_locals(self, x: Tensor) -> Tensor:
-        """Correct the coordinates that the core's Gaussian does not cover."""
-        return x
+    @abstractmethod
+    def values_of(self, posterior: Posterior) -> dict[str, Tensor]:
+        """What they would hold for a posterior, under the names of `all_leaves`."""
 
-    def marginal(self, density: Density, *, is_noisy: bool = False) -> Density:
-        """The density that the core's Gaussian approximates, or a cheap, noisy estimate of it."""
-        return density
+    def posterior(self) -> Posterior:
+        """The same as `read`, with anything that follows from the data brought up to date."""
+        return self.read()
 
-    def train_on(self, density: Density) -> None:
-        """Take note of the data that `fit` is about to use."""
+    def gaussian(self) -> Gaussian:
+        """The guide's current Gaussian, detached. For a nested guide, that of the globals."""
+        return self.posterior().gaussian
 
-    def refresh(self) -> None:
-        """Bring up to date, during training, whatever follows from the params."""
+    @torch.no_grad()
+    def write(self, posterior: Posterior) -> None:
+        self.load_values(self.values_of(posterior))
 
-    def finish(self) -> None:
-        """The same, to full accuracy, at the end of a fit."""
+    def adopt(self, posterior: Posterior) -> None:
+        """Write a posterior that is complete on the training data."""
+        self.write(posterior)
 
-    def live(self, density: Density | None) -> Gaussian:
-        """The Gaussian with its graph. With a density, this is a training step on it."""
-        raise NotImplementedError
+    @torch.no_grad()
+    def load_values(self, values: Mapping[str, Tensor]) -> None:
+        """Trained tensors are written in place, so that optimisers go on knowing them."""
+        leaves = self.all_leaves()
+        for name in leaves.keys() & values.keys():
+            leaf, value = leaves[name], values[name].to(leaves[name].device)
+            if name.removeprefix("outer.").startswith("memory."):
+                leaf.data = value.detach()
+            elif not torch.equal(leaf, value):
+                leaf.copy_(value)
 
-    def current(self, density: Density, *, is_noisy: bool) -> Gaussian:
-        """The Gaussian at which to estimate the ELBO on this density, with new or fixed draws."""
-        return self.gaussian()
+    def see(self, program: Program) -> Joint:
+        """The density of a training call."""
+        return self.data.see(program, self.layout, self.centre(), self.core.centre())
 
-    def chart(self, estimate: Estimate, params: list[Tensor]) -> Estimate:
-        """An estimate at `current`, in the coordinates in which this guide can step."""
-        return estimate
+    def training_density(self, joint: Joint, *, is_noisy: bool) -> Density:
+        """The density for the next step of the core's Gaussian, or a cheap estimate of it."""
+        return joint
 
-    def kept(self, estimate: Estimate, density: Density) -> None:
-        """A step is about to be taken from this estimate."""
-
-    def take(self, estimate: Estimate, step: Tensor) -> None:
-        """Take a step from where the estimate was made."""
-        raise NotImplementedError
-
-    def linearised(self, estimate: Estimate) -> Tensor:
-        """A scalar whose gradient by the params is the estimate's."""
-        raise NotImplementedError
-
-    def from_gradients(self) -> Estimate:
-        """The inverse of `linearised`, from the gradients that one of Pyro's losses left."""
-        raise NotImplementedError
+    def param_leaves(self, density: Density) -> Params:
+        """The tensors in which the density's params are kept between steps."""
+        return density.params
 
     @pyro_method
     def set_up(self, *args: Any, **kwargs: Any) -> None:
@@ -144,13 +149,11 @@ class BaseGuide(AutoContinuous):
     def build(self, program: Program, layout: Layout, start: Tensor) -> None:
         """Create the params, for a model that has been inspected."""
         self.layout, self.latent_dim = layout, layout.dim
-        frames = [frame for site in self.layout.sites.values() for frame in site.frames]
-        self._prototype_frames = {frame.name: frame for frame in frames}
-        if self.layout.moving:
-            subsampled = any(frame.size != frame.full_size for frame in frames)
+        if layout.moving:
+            subsampled = layout.has_subsampled_latents
             self._program = program.on_all_rows(even_given=True) if subsampled else program
         self._create_params(start, program)
-        self.plates = {frame.name: frame for frame in frames}  # `NeuTraReparam` reads their dims.
+        self.declare_plates(layout.frames)
         self.prototype_trace = poutine.Trace()
         for site in self.layout.sites.values():
             self.prototype_trace.add_node(site.name, **_prototype_node(site))
@@ -162,10 +165,10 @@ class BaseGuide(AutoContinuous):
         """
         if not self._is_loaded(self._sized_param) or poutine.get_mask() is not False:
             return None
-        return len(pyro.get_param_store()[self._pyro_get_fullname(self._sized_param)])
+        return len(pyro.get_param_store()[self.full_name(self._sized_param)])
 
     def _is_loaded(self, name: str) -> bool:
-        found = store.stored(self._pyro_get_fullname(name))
+        found = store.stored(self.full_name(name))
         return found is not None and found.leaf not in store.owners
 
     def _add_memory(self, name: str, value: Tensor) -> None:
@@ -176,15 +179,10 @@ class BaseGuide(AutoContinuous):
         self.leaves()
         return self.memory[name].leaf.detach()
 
-    def remember(self, **values: Tensor) -> None:
-        self.leaves()
-        for name, value in values.items():
-            self.memory[name].leaf.data = value.detach()
-
     def _add_param(
         self, name: str, value: Tensor, constraint: constraints.Constraint = constraints.real
     ) -> None:
-        full_name = self._pyro_get_fullname(name)
+        full_name = self.full_name(name)
         found = store.stored(full_name)
         if found is not None and found.leaf in store.owners:
             # As with Pyro's guides, a new guide for the same model carries on from the last one.
@@ -200,16 +198,13 @@ class BaseGuide(AutoContinuous):
         self.model_params.claim(self)
         owner, leaves = store.Owner(weakref.ref(self), self._model_id), {}
         for name, entry in self.memory.items():
-            self.memory[name] = store.claim(
-                self._pyro_get_fullname(name), entry, owner, any_rows=True
-            )
-        for name, (constraint, _) in self._pyro_params.items():
-            key = f"{name}_unconstrained"
-            entry = store.Entry(self._parameters[key], constraint)
-            leaves[name] = store.claim(self._pyro_get_fullname(name), entry, owner).leaf
+            self.memory[name] = store.claim(self.full_name(name), entry, owner, any_rows=True)
+        for name, own in self.own_params().items():
+            entry = store.Entry(*own)
+            leaves[name] = store.claim(self.full_name(name), entry, owner).leaf
             if leaves[name] is not entry.leaf:
                 getattr(self, name)  # PyroModule adopts the store's tensor when it reads it.
-                leaves[name] = self._parameters[key]
+                leaves[name] = self.own_params()[name][0]
                 store.owners[leaves[name]] = owner
         return leaves
 
@@ -231,24 +226,12 @@ class BaseGuide(AutoContinuous):
 
     def centre(self) -> Tensor:
         """A flat unconstrained point at or near the centre of the guide."""
-        return self.gaussian().loc
-
-    def median_point(self) -> Tensor:
-        return self.centre()
-
-    def draw(self, z: Tensor) -> Tensor:
-        """Standard normal rows to flat unconstrained draws."""
-        return self.gaussian().unwhiten(z)
-
-    def core_values(self, z: Tensor) -> dict[str, Tensor]:
-        """Standard normal rows of the core's Gaussian to the values of its sites."""
-        x = self.gaussian().unwhiten(z)
-        return site_values(self._program, self.layout, x, list(self.layout.sites))
+        return self.leaves()["loc"].detach().clone()
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         self.set_up(*args, **kwargs)
-        self.core.objective = None  # Whatever loss is running now is not the one that left it.
-        plates = self._create_plates(*args, **kwargs)
+        self.core.pending = None  # Whatever loss is running now is not the one that left it.
+        plates = self.open_plates(*args, **kwargs)
         latent = self.sample_latent(*args, **kwargs)
         values = {}
         for site, value, log_jacobian in self._constrain(latent, poutine.get_mask() is not False):
@@ -306,14 +289,15 @@ class BaseGuide(AutoContinuous):
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """The value of each latent at the centre of the guide."""
         self.set_up(*args, **kwargs)
-        centre = self.median_point()[None]
+        centre = self.posterior().draw(torch.zeros_like(self.centre())[None])
         return {n: value[0] for n, value in self._values(centre, list(self.layout.sites)).items()}
 
     @torch.no_grad()
     def quantiles(self, quantiles: Any, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """The marginal quantiles of each entry of each latent, stacked on a first dimension."""
         self.set_up(*args, **kwargs)
-        gaussian = self.gaussian()
+        posterior = self.posterior()
+        gaussian = posterior.gaussian
         levels = torch.as_tensor(quantiles, dtype=torch.float64).to(gaussian.loc).reshape(-1)
         signs = {name: self._monotone_sign(site) for name, site in self.layout.sites.items()}
         found: dict[str, Tensor] = {}
@@ -325,7 +309,8 @@ class BaseGuide(AutoContinuous):
                 z = standard_normal(QUANTILE_DRAWS, self.centre())
             ranks = (levels * (QUANTILE_DRAWS - 1)).round().long()
             found |= {
-                n: v.sort(0).values[ranks] for n, v in self._values(self.draw(z), mixing).items()
+                n: v.sort(0).values[ranks]
+                for n, v in self._values(posterior.draw(z), mixing).items()
             }
         return {name: found[name] for name in self.layout.sites}
 
@@ -339,17 +324,59 @@ class BaseGuide(AutoContinuous):
     def snapshot(self) -> Self:
         """A copy that stays as this guide is now. Unlike a pickled one, it keeps its model."""
         twin = deepcopy(self)
-        twin._model, twin.init_loc_fn = self._model, self.init_loc_fn
+        twin.set_model(self.model)
+        twin.init_loc_fn = self.init_loc_fn
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
         # AutoGuide's version takes the model away from the original too.
-        state = {**PyroModule.__getstate__(self), "master": None, "objective": None}
+        state = {**PyroModule.__getstate__(self), "master": None, "pending": None}
         for entry in [*self.model_params.values(), *self.memory.values()]:
             vars(entry.leaf).pop("unconstrained", None)
         if self.prototype_trace is not None:
-            state.update(_model=(None,), init_loc_fn=None)
+            state = without_model(state) | {"init_loc_fn": None}
         return state
+
+
+class FamilyGuide(BaseGuide):
+    """A guide that holds one member of a `Family`, and translates its gradients for Pyro."""
+
+    @property
+    def core(self) -> Self:
+        return self
+
+    @abstractmethod
+    def family(self) -> Family: ...
+
+    def read(self) -> Posterior:
+        return Posterior(self.family())
+
+    @abstractmethod
+    def live(self, density: Density | None) -> Gaussian:
+        """The Gaussian with its graph. With a density, this is a training step on it."""
+
+    @abstractmethod
+    def linearised(self, start: Iterate) -> Tensor:
+        """A scalar whose gradient by the params is that of the estimate."""
+
+    @abstractmethod
+    def from_gradients(self) -> Iterate:
+        """The inverse of `linearised`, from the gradients that one of Pyro's losses left."""
+
+    def get_posterior(self, *args: Any, **kwargs: Any) -> dist.Distribution:
+        q = self.live(None)
+        return dist.MultivariateNormal(q.loc, scale_tril=q.factor, validate_args=False)
+
+    def get_transform(self, *args: Any, **kwargs: Any) -> dist.transforms.Transform:
+        q = self.live(None)
+        return DenseAffine(q.loc, q.factor)
+
+
+class DenseAffine(dist.transforms.LowerCholeskyAffine):
+    """The factor is float64, and `NeuTraReparam` may bring points in the model's own dtype."""
+
+    def _call(self, x: Tensor) -> Tensor:
+        return super()._call(x.to(self.loc))
 
 
 def _outer_shape(latent: Tensor, site: Site) -> torch.Size:

@@ -9,15 +9,18 @@ from pyro.infer.autoguide import init_to_median
 from pyro.nn.module import pyro_method
 from torch import Tensor
 
+from ...approx.family import FreeGaussian
+from ...approx.posterior import Posterior
 from ...errors import ModelError
 from ...gaussian.estimate import Estimate
 from ...gaussian.families import DiagonalGaussian, FullGaussian, Gaussian, diagonal, product
 from ...gaussian.svec import SQRT2
+from ...infer.objective import Iterate
 from ...model.data import as_tensor
 from ...model.density import Density
 from ...model.program import Model, Program
 from ...model.prototype import InitFn
-from .base import BaseGuide
+from .base import BaseGuide, FamilyGuide
 
 MAX_DENSE_DIM = 3000
 INIT_SCALE = 0.1
@@ -34,14 +37,7 @@ def check_dense(guide: BaseGuide) -> None:
         )
 
 
-class DenseAffine(dist.transforms.LowerCholeskyAffine):
-    """The factor is float64, and `NeuTraReparam` may bring points in the model's own dtype."""
-
-    def _call(self, x: Tensor) -> Tensor:
-        return super()._call(x.to(self.loc))
-
-
-class GaussianGuide(BaseGuide):
+class GaussianGuide(FamilyGuide):
     """A Gaussian over the unconstrained latents, in the order of the model's sites.
 
     :param init_loc_fn: Pyro's per-site start, for the mean.
@@ -51,7 +47,7 @@ class GaussianGuide(BaseGuide):
     :param create_plates: As for Pyro's `AutoGuide`.
     """
 
-    family: ClassVar[type[Gaussian]]
+    kind: ClassVar[type[Gaussian]]
 
     def __init__(
         self,
@@ -75,7 +71,7 @@ class GaussianGuide(BaseGuide):
         if given_loc is not None:
             loc = _checked("init_loc", given_loc, loc, [loc.shape])
         if covariance is None:
-            return self.family.from_root(loc, torch.full_like(loc, scale))
+            return self.kind.from_root(loc, torch.full_like(loc, scale))
         covariance = _checked("init_covariance", covariance, loc, [loc.shape, loc.shape * 2])
         if covariance.dim() == 1:
             root, valid = covariance.sqrt(), bool((covariance > 0).all())
@@ -86,7 +82,7 @@ class GaussianGuide(BaseGuide):
             valid = not failed and bool(skew.max() < 1e-4)
         if not valid:
             raise ValueError("init_covariance must be symmetric and positive definite.")
-        return self.family.from_root(loc, root)
+        return self.kind.from_root(loc, root)
 
     def _create_params(self, start: Tensor, program: Program) -> None:
         for name, (value, constraint) in self._params_of(self._start(start)).items():
@@ -103,41 +99,40 @@ class GaussianGuide(BaseGuide):
 
     def _differentiable(self) -> Gaussian:
         leaves = self.leaves()
-        return self.family(leaves["loc"], self._factor(leaves))
+        return self.kind(leaves["loc"], self._factor(leaves))
 
     @torch.no_grad()
-    def gaussian(self) -> Gaussian:
+    def family(self) -> FreeGaussian:
         leaves = self.leaves()
-        return self.family(leaves["loc"].clone(), self._factor(leaves))
+        return FreeGaussian(self.kind(leaves["loc"].clone(), self._factor(leaves)))
 
-    @torch.no_grad()
-    def move_to(self, gaussian: Gaussian) -> None:
-        leaves = self.leaves()
-        for name, (value, _) in self._params_of(gaussian).items():
-            leaves[name].copy_(value.log() if name == "scale" else value)
+    def _unconstrained(self, gaussian: Gaussian) -> dict[str, Tensor]:
+        values = {name: value for name, (value, _) in self._params_of(gaussian).items()}
+        return values | {"scale": values["scale"].log()}
 
-    def take(self, estimate: Estimate, step: Tensor) -> None:
-        self.move_to(estimate.gaussian.retract(step))
+    def values_of(self, posterior: Posterior) -> dict[str, Tensor]:
+        return {f"guide.{n}": value for n, value in self._unconstrained(posterior.gaussian).items()}
 
-    def linearised(self, estimate: Estimate) -> Tensor:
-        return estimate.gaussian.first_order(self._differentiable(), estimate.gradient)
+    def linearised(self, start: Iterate) -> Tensor:
+        return start.family.gaussian.first_order(self._differentiable(), start.estimate.gradient)
 
     @torch.enable_grad()
-    def from_gradients(self) -> Estimate:
-        fixed = self.gaussian()
+    def from_gradients(self) -> Iterate:
+        fixed = (family := self.family()).gaussian
         step = fixed.loc.new_zeros(fixed.size, requires_grad=True)
         mean, square = fixed.unpack(step)
         if square.dim() == 2:  # The triangular S with S + S^T = 2 A.
             square = square.tril() + square.tril(-1)
-        moved = self.family(
+        moved = self.kind(
             fixed.unwhiten(mean), fixed.factor + product(fixed.factor, square / SQRT2)
         )
         leaves, change = self.leaves(), step.sum() * 0
-        for name, (value, _) in self._params_of(moved).items():
+        for name, value in self._unconstrained(moved).items():
             if (slope := leaves[name].grad) is not None:
-                change = change - (slope * (value.log() if name == "scale" else value)).sum()
-        return Estimate(
-            fixed, 0.0, 0.0, torch.autograd.grad(change, step)[0], torch.ones_like(fixed.loc)
+                change = change - (slope * value).sum()
+        gradient = torch.autograd.grad(change, step)[0]
+        return Iterate(
+            family, {}, Estimate(fixed, 0.0, 0.0, gradient, torch.ones_like(fixed.loc)), None
         )
 
     @pyro_method
@@ -152,7 +147,7 @@ class AutoFullCovariance(GaussianGuide):
     Its Cholesky factor is stored as `scale[:, None] * unit_tril`, which suits Adam too.
     """
 
-    family = FullGaussian
+    kind = FullGaussian
 
     def _create_params(self, start: Tensor, program: Program) -> None:
         check_dense(self)
@@ -167,21 +162,11 @@ class AutoFullCovariance(GaussianGuide):
         scale = super()._factor(leaves)
         return scale[:, None] * leaves["unit_tril"].tril(-1) + scale.diag()
 
-    def get_posterior(self, *args: Any, **kwargs: Any) -> dist.MultivariateNormal:
-        gaussian = self.live(None)
-        return dist.MultivariateNormal(
-            gaussian.loc, scale_tril=gaussian.factor, validate_args=False
-        )
-
-    def get_transform(self, *args: Any, **kwargs: Any) -> dist.transforms.Transform:
-        gaussian = self.live(None)
-        return DenseAffine(gaussian.loc, gaussian.factor)
-
 
 class AutoMeanField(GaussianGuide):
     """A Gaussian with independent coordinates. See `GaussianGuide` for the arguments."""
 
-    family = DiagonalGaussian
+    kind = DiagonalGaussian
 
     def get_posterior(self, *args: Any, **kwargs: Any) -> dist.Independent:
         gaussian = self.live(None)

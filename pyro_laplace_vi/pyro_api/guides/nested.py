@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Self, cast
 
 import pyro
 import pyro.distributions as dist
@@ -13,47 +13,45 @@ from pyro.infer.autoguide import init_to_median
 from pyro.nn.module import pyro_method
 from torch import Tensor
 
-from ...approx.nested.attribution import Attribution
-from ...approx.nested.blocks import Blocks, are_independent, find_blocks
-from ...approx.nested.conditional import Conditional, Locals, Recipe
+from ...approx.family import Family, FreeGaussian
+from ...approx.nested.blocks import Blocks, Locals, find_blocks
+from ...approx.nested.conditional import Conditional, Recipe
 from ...approx.nested.given_mode import ModeFn, given_mode
-from ...approx.nested.marginal import Marginal
-from ...approx.nested.table import Cover, Table, can_train_on, no_rows, tabulate
-from ...approx.nested.transform import Nesting
+from ...approx.nested.marginal import FLOW_PARAM, PSI_PARAM, schur_information
+from ...approx.nested.posterior import MAX_FLOW_DIM, NestedPosterior
+from ...approx.nested.table import Table, no_rows
+from ...approx.posterior import Posterior
 from ...errors import ModelError, require_choice
 from ...gaussian.families import DiagonalGaussian, Gaussian
 from ...gaussian.flow import Flow
-from ...model.density import Density
+from ...model.density import Density, Params
+from ...model.gradient_check import close_to
+from ...model.information import Information
+from ...model.joint import Joint
 from ...model.layout import Site
 from ...model.program import Model, Program
 from ...model.prototype import InitFn
-from ...model.values import site_values
 from ...seeding import seeded
-from ..training import (
-    TrainingData,
-    is_training_call,
-    is_twice_differentiable,
-    refuse_simulators,
-    require_second_derivatives,
-    whole_program,
-)
-from .base import BaseGuide
+from .base import DenseAffine, FamilyGuide
+from .computed import ComputedGuide
 from .gaussian import AutoFullCovariance, check_dense
 from .laplace import AutoLaplaceFamily
+from .nesting import Nesting
 
 Covariance = Literal["free", "schur"]
 
 # While the model's own params are being trained, the table is renewed after this many steps.
 PARAM_INTERVAL = 25
-# Draws come from exact solves, if the data are at hand, when the table's error is above this.
-MAX_TABLE_ERROR = 0.15
+# In training it serves until the globals have moved this many nats.
+TRAINING_DRIFT = 2.0
+# A table that loses this many nats narrows the globals by at most twice as much in log sd.
+MAX_DEFICIT = 0.02
 INIT_PSI = 0.1
-MAX_FLOW_DIM = 256
 # The names under which saved files and param stores hold the globals' flow.
 FLOW, FLOW_FRAME = "bend", "bend_frame"
 
 
-class AutoNestedLaplace(BaseGuide):
+class AutoNestedLaplace(ComputedGuide):
     """A Gaussian on the globals and, at each value of them, one on each block of locals.
 
     The locals follow the globals, so a funnel needs no reparameterisation, and the cost is linear
@@ -93,63 +91,63 @@ class AutoNestedLaplace(BaseGuide):
         self.outer = (AutoLaplaceFamily if self.uses_schur else AutoFullCovariance)(
             model, init_loc_fn
         )
-        self.data = TrainingData()
-        self.found: tuple[Density, Blocks] | None = None
-        """A split that `fit` has already found and checked."""
+        self._found: Blocks | None = None
         self._conditional: Conditional | None = None
         self._table: Table | None = None
-        self._cover: Cover | None = None
-        self._attribution: tuple[Conditional, Attribution | None] | None = None
         self._steps = 0
-        self._trusts_table: bool | None = None
-        self._trains_flow = False
+        self._trusts_table = False
+
+    @classmethod
+    def of_blocks(cls, model: Model, blocks: Blocks) -> Self:
+        """A guide for a split that has already been found and checked."""
+        guide = cls(model)
+        guide._found = blocks
+        return guide
 
     @property
-    def core(self) -> BaseGuide:
+    def core(self) -> FamilyGuide:
         return self.outer
 
     @property
     def local_sites(self) -> list[str]:
-        return list(dict.fromkeys(self.blocks.site_names(self.layout)))
+        return self.blocks.sites(self.layout)
 
     def _create_params(self, start: Tensor, program: Program) -> None:
-        refuse_simulators(self.layout, type(self).__name__)
-        self._add_memory("start", start)
-        self._add_memory("is_exact", torch.tensor(False))
-        if self._is_loaded("blocks"):
-            index = pyro.get_param_store()[self._pyro_get_fullname("blocks")]
-            self.blocks, whole = Blocks(index, len(start)), None
+        if is_loaded := self._is_loaded("blocks"):
+            self.blocks = Blocks(pyro.get_param_store()[self.full_name("blocks")], len(start))
         else:
-            whole, self.blocks = self.found or self._find(start, program)
-        self._add_memory("blocks", self.blocks.index)
-        self._add_memory("table", no_rows(len(self.blocks.globals), self.blocks.index.shape, start))
+            self._first_joint(program, start)
+            self.blocks = self._found or self._find_blocks(start)
         names, centre = self.blocks.site_names(self.layout), start[self.blocks.globals]
         self._noisy = start.new_tensor([n not in self.nuisance for n in names] or [1]).bool()
-        self._add_param("psi", start.new_full(self._noisy.shape, INIT_PSI), constraints.positive)
         is_scale = self.layout.constrained(start)[self.blocks.globals]
         self._is_scale = is_scale & (len(centre) <= MAX_FLOW_DIM)
+        self._add_param("psi", start.new_full(self._noisy.shape, INIT_PSI), constraints.positive)
         self._add_param(FLOW, centre.new_zeros(Flow.size(self._is_scale)))
+        self._add_memory("start", start)
+        self._add_memory("is_exact", torch.tensor(False))
+        self._add_memory("blocks", self.blocks.index)
+        self._add_memory("table", no_rows(len(centre), self.blocks.index.shape, start))
         self._add_memory(FLOW_FRAME, torch.stack([centre, torch.ones_like(centre)]))
-        self._build_outer(centre, program, whole)
+        self._build_outer(centre, program, None if is_loaded else self._whole())
 
-    def _build_outer(self, centre: Tensor, program: Program, whole: Density | None) -> None:
+    def _build_outer(self, centre: Tensor, program: Program, whole: Joint | None) -> None:
         sites = {n: site for n, site in self.layout.sites.items() if n not in self.local_sites}
-        outer: Any = self.outer
-        outer.layout, outer.latent_dim = replace(self.layout, sites=sites), len(self.blocks.globals)
-        outer.prototype_trace, self.found = pyro.poutine.Trace(), None
+        outer = self.outer
+        outer.layout, outer.latent_dim = replace(self.layout, sites=sites), len(centre)
+        outer.prototype_trace = pyro.poutine.Trace()
         check_dense(outer)
-        if not self.uses_schur:
+        if not isinstance(outer, AutoLaplaceFamily):
             outer._create_params(centre, program)
-            return
-        if self.local_sites:
-            outer.information_of = _schur_information
-        outer.start_at(centre, whole and self._marginal_of(whole, None))
+        elif self.local_sites:
+            nested = self._nested(FreeGaussian(DiagonalGaussian(centre, torch.ones_like(centre))))
+            outer.start_at(centre, whole and nested.on(whole).marginal(whole), schur_information)
+        else:
+            outer.start_at(centre, whole, Information())
 
-    def _find(self, start: Tensor, program: Program) -> tuple[Density, Blocks]:
-        self.data.see(whole_program(self, program.args, program.kwargs), self.layout, start, None)
+    def _find_blocks(self, start: Tensor) -> Blocks:
         whole = self._whole()
-        near = DiagonalGaussian(start, torch.full_like(start, 0.01))
-        require_second_derivatives(whole, near, type(self).__name__)
+        self._require_second_derivatives(whole, close_to(start))
         blocks = find_blocks(whole, start, self.named_locals)
         if not self.nuisance <= set(blocks.site_names(self.layout) if blocks else ()):
             blocks = find_blocks(whole, start, self.nuisance)
@@ -157,216 +155,61 @@ class AutoNestedLaplace(BaseGuide):
             raise ModelError("Every site was named as local. Leave at least one of them global.")
         if blocks is None or not len(blocks.globals):
             blocks = Blocks(torch.zeros(0, 1, dtype=torch.long, device=start.device), len(start))
-        return whole, blocks
+        return blocks
 
-    def _whole(self) -> Density:
-        if (whole := self.data.whole(self.memory["start"].leaf.detach())) is None:
+    def _whole(self) -> Joint:
+        if (whole := self.data.whole()) is None:
             raise ModelError(
                 f"{type(self).__name__} solves for the locals on all rows. Pass the model all the "
                 "data, and subsample with a plate's subsample_size."
             )
         return whole
 
-    def _conditional_on(self, whole: Density) -> Conditional:
-        known = self._conditional
-        if known is None or not known.density.program.is_same_data(whole.program):
-            mode = self.conditional_mode and partial(given_mode, self.conditional_mode, self.blocks)
-            recipe = Recipe(self.refine, self._noisy, self._psi, mode)
-            known = Conditional(whole, self.blocks, recipe, self.centre())
-            self._conditional, self._cover = known, None
-        known.density = whole
-        return known
+    def read(self) -> Posterior:
+        return self._nested(self.outer.family()) if self.local_sites else self.outer.read()
 
-    def _psi(self) -> Tensor:
-        return self.leaves()["psi"].exp()
-
-    def _flow(self) -> Flow:
+    def _nested(self, family: Family) -> NestedPosterior:
+        values = {name: leaf.detach().clone() for name, leaf in self.leaves().items()}
+        rows, table = self.recall("table"), self._table
+        if table is None or not table.rows.is_set_to(rows):  # The user has loaded another.
+            table = Table(rows, self.blocks.index.shape) if len(rows) else None
+        mode = self.conditional_mode and partial(given_mode, self.conditional_mode, self.blocks)
         centre, unit = self.recall(FLOW_FRAME)
-        return Flow(centre, unit, self._is_scale, self.leaves()[FLOW])
-
-    def _fixed_flow(self) -> Flow:
-        return Flow(*(part.detach() for part in self._flow()))
-
-    @property
-    def integrates_exactly(self) -> bool:
-        """Whether the globals are fitted to their marginal density, and not to a bound on it."""
-        return bool(self.recall("is_exact"))
-
-    @integrates_exactly.setter
-    def integrates_exactly(self, value: bool) -> None:
-        self.remember(is_exact=torch.tensor(value))
-
-    def attribution(self) -> Attribution | None:
-        """The log joint by block, if the blocks are not Gaussian and the model's terms allow it."""
-        if not self.local_sites or not self.refine:
-            return None
-        conditional = self._conditional_on(self._whole())
-        if conditional.is_quadratic:
-            return None
-        if self._attribution is None or self._attribution[0] is not conditional:
-            globals_ = self.gaussian().loc
-            found = conditional.at(globals_[None], rough=True)
-            self._attribution = (
-                conditional,
-                Attribution.find(conditional.density, self.blocks, globals_, found),
-            )
-        return self._attribution[1]
-
-    def other_local_mode(self) -> int | None:
-        return (
-            self._conditional_on(self._whole()).other_mode(self.gaussian().loc)
-            if self.local_sites
-            else None
+        return NestedPosterior(
+            family,
+            self.blocks,
+            Recipe(self.refine, self._noisy, mode),
+            self.outer.layout,
+            Flow(centre, unit, self._is_scale, values[FLOW]),
+            values["psi"],
+            self.centre(),
+            is_exact=bool(self.recall("is_exact")),
+            table=table,
+            conditional=self._conditional,
         )
 
-    def resample_locals(self, x: Tensor) -> Tensor:
-        if (attribution := self.attribution()) is None:
-            return x
-        size = max(1, attribution.density.plan.chunk // 4)
-        parts = (
-            attribution.resample(rows, self.locals_at(self.blocks.split(rows)[0]))
-            for rows in x.split(size)
-        )
-        return torch.cat(list(parts))
+    def values_of(self, posterior: Posterior) -> dict[str, Tensor]:
+        values = {n: leaf.detach() for n, leaf in super().all_leaves().items() if "model." not in n}
+        values["memory.start"] = posterior.centre
+        if isinstance(posterior, NestedPosterior):
+            flow, table = posterior.flow, posterior.table
+            values |= {
+                "guide.psi": posterior.log_psi,
+                f"guide.{FLOW}": flow.weights,
+                f"memory.{FLOW_FRAME}": torch.stack([flow.centre, flow.unit]),
+                "memory.is_exact": torch.tensor(posterior.is_exact),
+                "memory.table": table.rows if table else values["memory.table"][:0],
+            }
+        return values | {f"outer.{n}": v for n, v in self.outer.values_of(posterior).items()}
 
-    def start_flow(self) -> bool:
-        """Train the globals' flow from now on, about where they are. False if that cannot be."""
-        if self.uses_schur or not self.local_sites or len(self.blocks.globals) > MAX_FLOW_DIM:
-            return False
-        if not self.leaves()[FLOW].any():
-            self.remember(**{FLOW_FRAME: torch.stack([self.gaussian().loc, self.gaussian().sd])})
-        self._trains_flow = True
-        return True
+    def write(self, posterior: Posterior) -> None:
+        super().write(posterior)
+        if isinstance(posterior, NestedPosterior):
+            self._conditional, self._table = posterior.conditional, posterior.table
 
-    def _marginal_of(self, density: Density, table: Any) -> Density:
-        if not self.local_sites:
-            return density
-        trained = {"psi": not self.refine and not table, FLOW: self._trains_flow}
-        extra = {
-            self._pyro_get_fullname(n): leaf for n, leaf in self.leaves().items() if trained[n]
-        }
-        conditional = self._conditional_on(self._whole() if table else density)
-        exact = (
-            self.attribution() if self.integrates_exactly and not density.plan.subsampled else None
-        )
-        return Marginal(density, self.outer.layout, conditional, table, self._flow, extra, exact)
-
-    @pyro_method
-    def marginal(self, density: Density, *, is_noisy: bool = False) -> Density:
-        self.data.use(density, self.outer.centre())
-        if not self.uses_schur and (density.plan.subsampled or (is_noisy and self.refine)):
-            return self._marginal_of(density, self._training_locals)
-        return self._marginal_of(self._whole(), None)
-
-    def train_on(self, density: Density) -> None:
-        self.data.use(density, None)
-        self.outer.model_params = self.model_params
-        self.outer.train_on(self.marginal(density))
-
-    def is_sound(self) -> bool:
-        """Check again, where the posterior is, what was assumed at the start."""
-        if not self.local_sites:
-            return is_twice_differentiable(self._whole(), self.gaussian())
-        conditional, q = self._conditional_on(self._whole()), self.gaussian()
-        conditional.examine(q.loc)
-        with torch.no_grad():
-            found = conditional.at(q.loc[None])
-        x = self.blocks.join(q.loc, found.loc[0])
-        sds = self.blocks.join(q.factor.diagonal(), found.factor[0].diagonal(dim1=-2, dim2=-1))
-        if conditional.unsettled is not None or not (x + sds).isfinite().all():
-            return False
-        near = DiagonalGaussian(x, sds / 2)
-        return are_independent(conditional.density, x, self.blocks) and is_twice_differentiable(
-            conditional.density, near
-        )
-
-    def refresh(self) -> None:
-        self._steps += 1
-        if self._steps % PARAM_INTERVAL == 0 and self.data.density and self.data.density.params:
-            self._cover = None
-        if self._steps.bit_count() == 1:
-            self._trusts_table = None
-        self._tabulate(final=False)
-
-    def finish(self) -> None:
-        self._cover, self._trains_flow = None, False
-        self._tabulate(final=True)
-
-    def _tabulate(self, *, final: bool) -> None:
-        """Renew the table, if the data are at hand and it no longer serves."""
-        if final:
-            self.data.settle(self.outer.centre())
-        if self.data.density is None or not self.local_sites:
-            return
-        conditional, q = self._conditional_on(self._whole()), self.gaussian()
-        if self._cover is not None and self._cover.serves(q, final=final):
-            return
-        with seeded(0):
-            table, error = tabulate(conditional, q, self._fixed_flow(), checked=final)
-        if table is None:
-            self._marginal_of(self._whole(), None).explain(q.loc, "near the guide's mean")
-        self._table, self._cover = table, Cover(q, final, error)
-        self.remember(table=table.rows, start=self.blocks.join(q.loc, table(q.loc[None]).loc[0]))
-
-    def locals_at(self, globals_: Tensor) -> Locals:
-        if not self.local_sites:
-            none = globals_.new_zeros(len(globals_), 0, 1)
-            return Locals(none, none[..., None])
-        rows = self.recall("table")
-        if not len(rows):
-            raise ModelError(f"This {type(self).__name__} was saved before it had been trained.")
-        if self._table is None or self._table.rows.data_ptr() != rows.data_ptr():
-            self._table = Table(rows, self.blocks.index.shape)
-        return self._table(globals_)
-
-    def _training_locals(self, globals_: Tensor) -> Locals:
-        """The table's locals, or exact ones where its errors would bias the globals."""
-        if self._trusts_table is None and not self._audit_table():
-            self._cover = None
-            self._tabulate(final=False)
-            self._audit_table()
-        guess = self.locals_at(globals_)
-        if self._trusts_table:
-            return guess
-        # The ELBO has no slope by exact locals, on average. The table's slopes cancel its noise.
-        exact = self._conditional_on(self._whole()).at(globals_.detach(), rough=True)
-        return Locals(*(part + (true - part).detach() for part, true in zip(guess, exact)))
-
-    def _audit_table(self) -> bool:
-        with seeded(self._steps):
-            self._trusts_table = not self.local_sites or can_train_on(
-                self.locals_at,
-                self._conditional_on(self._whole()),
-                self.gaussian(),
-                self._fixed_flow(),
-            )
-        return self._trusts_table
-
-    def _nesting(self, outer: Gaussian, locals_at: Callable[[Tensor], Locals]) -> Nesting:
-        return Nesting(self.blocks, outer, self._fixed_flow(), locals_at, self._noisy)
-
-    @torch.no_grad()
-    def draw(self, z: Tensor) -> Tensor:
-        self._tabulate(final=True)
-        return self._nesting(self.gaussian(), self._final_locals)(z)
-
-    def _final_locals(self, globals_: Tensor) -> Locals:
-        """What draws outside training use: the table, or exact solves if that is too rough."""
-        conditional = self._conditional
-        if conditional is None or not self._cover or self._cover.error <= MAX_TABLE_ERROR:
-            return self.locals_at(globals_)
-        parts = map(conditional.at, globals_.detach().split(conditional.density.plan.chunk))
-        return Locals(*map(torch.cat, zip(*parts)))
-
-    def core_values(self, z: Tensor) -> dict[str, Tensor]:
-        layout, (x, _) = self.outer.layout, self._fixed_flow()(self.gaussian().unwhiten(z))
-        if layout.moving:  # The model must run, so it needs some locals.
-            locals_ = self.blocks.split(self.centre())[1].expand(len(x), -1, -1)
-            layout, x = self.layout, self.blocks.join(x, locals_)
-        return site_values(self._program, layout, x, list(self.outer.layout.sites))
-
-    def core_coordinates(self) -> Tensor:
-        return self.blocks.globals
+    def gaussian(self) -> Gaussian:
+        """The Gaussian on the globals, before any flow."""
+        return super().gaussian() if self.uses_schur else self.outer.gaussian()
 
     def options(self) -> dict[str, Any] | None:
         options = {
@@ -380,18 +223,6 @@ class AutoNestedLaplace(BaseGuide):
     def centre(self) -> Tensor:
         return self.recall("start").clone()
 
-    def median_point(self) -> Tensor:
-        return self.draw(torch.zeros_like(self.centre())[None])[0]
-
-    def gaussian(self) -> Gaussian:
-        """The Gaussian on the globals, before any flow."""
-        return self.outer.gaussian()
-
-    def move_to(self, gaussian: Gaussian) -> None:
-        self.outer.move_to(gaussian)
-        self.leaves()[FLOW].detach().zero_()
-        self.integrates_exactly = False
-
     def all_leaves(self) -> dict[str, Tensor]:
         outer = {f"outer.{name}": leaf for name, leaf in self.outer.all_leaves().items()}
         return super().all_leaves() | outer
@@ -404,48 +235,71 @@ class AutoNestedLaplace(BaseGuide):
     def _monotone_sign(self, site: Site) -> int:
         return 0 if self.local_sites else super()._monotone_sign(site)
 
+    def param_leaves(self, density: Density) -> Params:
+        own = {FLOW_PARAM: self.leaves()[FLOW], PSI_PARAM: self.leaves()["psi"]}
+        return {name: own.get(name, leaf) for name, leaf in density.params.items()}
+
+    def training_density(self, joint: Joint, *, is_noisy: bool) -> Density:
+        if not self.local_sites:
+            return joint
+        if not self.uses_schur and (joint.plan.subsampled or (is_noisy and self.refine)):
+            posterior, locals_at = self._training_locals()
+            return posterior.marginal(joint, locals_at)
+        return self._on_data().marginal(self._whole())
+
+    def _on_data(self) -> NestedPosterior:
+        posterior = self._nested(self.outer.family()).on(self._whole())
+        self._conditional, self._table = posterior.conditional, posterior.table
+        return posterior
+
+    def _training_locals(self) -> tuple[NestedPosterior, Callable[[Tensor], Locals]]:
+        """A table for one more step, with exact solves where its errors would bias the globals."""
+        posterior, self._steps = self._on_data(), self._steps + 1
+        is_due = self._steps % PARAM_INTERVAL == 0 and bool(self._whole().params)
+        table = posterior.table
+        if is_due or table is None or table.drift(posterior.gaussian) > TRAINING_DRIFT:
+            posterior = posterior.tabulated(is_final=False)
+        if self._steps.bit_count() == 1:
+            self._trusts_table = self._can_train_on(posterior)
+            if not self._trusts_table:
+                posterior = posterior.tabulated(is_final=False)
+                self._trusts_table = self._can_train_on(posterior)
+        if posterior.table is not table:
+            self.write(posterior)
+        return posterior, cast(
+            Table, posterior.table
+        ) if self._trusts_table else posterior.solved_locals
+
+    def _can_train_on(self, posterior: NestedPosterior) -> bool:
+        with seeded(self._steps):
+            rows = posterior.solve_rows(posterior.gaussian, 8, rough=True)
+        return len(rows) > 0 and cast(Table, posterior.table).elbo_lost_on(rows) < MAX_DEFICIT
+
     def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
-        seen = is_training_call(self) and self.data.see(
-            whole_program(self, args, kwargs), self.layout, self.centre(), self.outer.centre()
-        )
-        marginal = None
-        if seen:
-            marginal = self._marginal_of(self._whole(), None) if self.uses_schur else None
-            if marginal is not None:
-                self.outer.data.use(marginal, self.outer.centre())
-            self.refresh()
-        else:
-            self._tabulate(final=True)
-        transform = self._transform(marginal, self._training_locals if seen else self._final_locals)
-        posterior = dist.TransformedDistribution(self.get_base_dist(), transform)
-        return pyro.sample(f"_{self._pyro_name}_latent", posterior, infer={"is_auxiliary": True})
+        is_training = self._training_joint(args, kwargs) is not None
+        posterior = dist.TransformedDistribution(self.get_base_dist(), self._transform(is_training))
+        return pyro.sample(f"_{self.prefix}_latent", posterior, infer={"is_auxiliary": True})
+
+    def get_transform(self, *args: Any, **kwargs: Any) -> dist.transforms.Transform:
+        return self._transform(is_training=False)
 
     @pyro_method
-    def _transform(
-        self, marginal: Density | None, locals_at: Callable[[Tensor], Locals]
-    ) -> Nesting:
+    def _transform(self, is_training: bool) -> dist.transforms.Transform:
         self.announce_params()
-        return self._nesting(self.outer.live(marginal), locals_at)
-
-    def get_transform(self, *args: Any, **kwargs: Any) -> Nesting:
-        self._tabulate(final=True)
-        return self._transform(None, self.locals_at)
+        if is_training and self.local_sites:
+            nested, locals_at = self._training_locals()
+            marginal = nested.marginal(self._whole()) if self.uses_schur else None
+            return Nesting(nested, self.outer.live(marginal), locals_at)
+        if is_training:
+            q = self.outer.live(self._whole())
+            return DenseAffine(q.loc, q.factor)
+        if isinstance(posterior := self.posterior(), NestedPosterior):
+            return Nesting(posterior, self.outer.live(None), posterior.locals_at)
+        return self.outer.get_transform()
 
     def __getstate__(self) -> dict[str, Any]:
-        if self.prototype_trace is None:
-            return super().__getstate__()
-        self._tabulate(final=True)
-        unsaved = dict.fromkeys(
-            ["_conditional", "_attribution", "_table", "_cover", "conditional_mode"]
-        )
-        return super().__getstate__() | unsaved
-
-
-def _schur_information(
-    marginal: Marginal, globals_: Tensor, basis: Tensor, known: Tensor | None = None
-) -> Tensor:
-    conditional = marginal.conditional
-    return conditional.information(globals_, basis).schur(conditional.recipe.psi())
+        unsaved = ["_conditional", "_table", "conditional_mode"] if self.memory else []
+        return super().__getstate__() | dict.fromkeys(unsaved)
 
 
 def _names(names: Collection[str]) -> set[str]:

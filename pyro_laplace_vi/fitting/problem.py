@@ -1,0 +1,50 @@
+"""What one fit is asked to do."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pyro.infer import ELBO
+from pyro.optim import PyroOptim
+
+from ..approx.posterior import Posterior
+from ..infer.estimators.score import ScoreEstimator
+from ..model.joint import Joint
+from ..tolerance import DEFAULT_TOLERANCE, PAID_TOLERANCE
+from .analysis import Analysis
+from .history import Step
+
+Callback = Callable[[Step], object]
+
+
+class Settings(NamedTuple):
+    """The arguments of `fit`, with None wherever the choice is left to it."""
+
+    loss: ELBO | None
+    optim: PyroOptim | None
+    tolerance: float | None
+    max_steps: int
+    callback: Callback | None
+    progress: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    analysis: Analysis
+    settings: Settings
+    start: Posterior
+    explore: bool
+    """Whether the answer may be sought away from the start."""
+    inherits_runs: bool = False
+    """Whether ROMs should learn from all the runs of a checkpoint."""
+    resumes: bool = False
+    """Whether the start is a checkpoint's last state."""
+
+    @property
+    def joint(self) -> Joint:
+        return self.analysis.joint
+
+    @property
+    def tolerance(self) -> float:
+        is_paid = bool(self.joint.layout.calls) or isinstance(self.settings.loss, ScoreEstimator)
+        return self.settings.tolerance or (PAID_TOLERANCE if is_paid else DEFAULT_TOLERANCE)

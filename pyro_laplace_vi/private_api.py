@@ -1,0 +1,149 @@
+"""Every private name of Pyro and torch that the package reads. Check these on an upgrade.
+
+Elsewhere we only override the hooks that their base classes leave to subclasses.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import pyro
+import torch
+from pyro.infer.autoguide import AutoContinuous
+from pyro.optim import PyroOptim
+from pyro.poutine import runtime
+from torch import Tensor
+from torch.distributions.constraints import Constraint
+from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
+
+__all__ = ["tree_flatten_with_path", "tree_leaves", "tree_map", "tree_map_only"]
+
+Message = dict[str, Any]
+
+# The plates in which Pyro vectorises particles and predictions.
+PARTICLE_PLATES = {"num_particles_vectorized", "_num_predictive_samples"}
+
+
+def version_of(value: object) -> int | None:
+    """How often torch has written to a tensor in place."""
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else None
+
+
+def without_function_modes() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
+def open_handlers() -> list[Any]:
+    """Pyro's handlers, outermost first."""
+    return runtime._PYRO_STACK
+
+
+def is_deterministic(msg: Message) -> bool:
+    return bool(msg["infer"].get("_deterministic"))
+
+
+def enumeration_symbol(msg: Message) -> str | None:
+    return msg["infer"].get("_enumerate_symbol")
+
+
+def dimension_symbols(msg: Message) -> dict[int, str]:
+    return msg["infer"]["_dim_to_symbol"]
+
+
+def symbols_of(packed: Any) -> str:
+    """The symbol of each dimension of one of Pyro's packed tensors."""
+    return packed._pyro_dims
+
+
+def with_symbols(tensor: Any, symbols: str) -> Tensor:
+    tensor._pyro_dims = symbols
+    return tensor
+
+
+def mask_of(masked_distribution: Any) -> Tensor:
+    return torch.as_tensor(masked_distribution._mask)
+
+
+def gamma_concentration(gamma_gaussian_hmm: Any) -> Tensor:
+    """That model does not keep its Gamma distribution."""
+    return gamma_gaussian_hmm._init.alpha + 1 - gamma_gaussian_hmm.hidden_dim / 2
+
+
+def is_custom_start(value: Tensor) -> bool:
+    """Whether an initial value is the user's, and not from one of Pyro's init functions."""
+    return getattr(value, "_pyro_custom_init", True)
+
+
+def as_default_start(value: Any) -> Tensor:
+    value._pyro_custom_init = False
+    return value
+
+
+def unconstrained_leaf(param: Tensor) -> Tensor:
+    if hasattr(param, "unconstrained"):
+        return param.unconstrained()
+    return getattr(param, "_pyro_unconstrained_param", param)
+
+
+def stored_param(name: str) -> tuple[Tensor, Constraint]:
+    """A param's unconstrained tensor and its constraint. `get_state` would copy the whole store."""
+    store = pyro.get_param_store()
+    return store._params[name], store._constraints[name]
+
+
+@contextmanager
+def whole_plates(even_given: bool) -> Iterator[None]:
+    """Make plates ignore their `subsample_size`, and perhaps the rows that they are given.
+
+    No handler can do this: a plate checks the indices it is handed against its `subsample_size`.
+    """
+    original = pyro.plate._subsample
+
+    def whole(name: str, size: int | None, _size: Any, indices: Any, *rest: Any) -> Any:
+        keep = indices is not None and (len(indices) == size or not even_given)
+        return original(name, size, None, indices if keep else None, *rest)
+
+    pyro.plate._subsample = staticmethod(whole)
+    try:
+        yield
+    finally:
+        pyro.plate._subsample = staticmethod(original)
+
+
+def waiting_state(optim: PyroOptim) -> dict[str, Any]:
+    """What `set_state` has left for params that the optimiser has not yet met, by name."""
+    return optim._state_waiting_to_be_consumed
+
+
+class OpenAutoGuide(AutoContinuous):
+    """`AutoContinuous`, with public names for the private members that our guides need."""
+
+    @property
+    def prefix(self) -> str:
+        """What the names of the guide's params start with."""
+        return self._pyro_name
+
+    def full_name(self, name: str) -> str:
+        return self._pyro_get_fullname(name)
+
+    def own_params(self) -> dict[str, tuple[Tensor, Constraint]]:
+        """Each `PyroParam` as the module holds it, whatever is in the store."""
+        return {
+            name: (self._parameters[f"{name}_unconstrained"], constraint)
+            for name, (constraint, _) in self._pyro_params.items()
+        }
+
+    def declare_plates(self, frames: Iterable[Any]) -> None:
+        self._prototype_frames = {frame.name: frame for frame in frames}
+        self.plates = dict(self._prototype_frames)  # `NeuTraReparam` reads their dims.
+
+    def open_plates(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return self._create_plates(*args, **kwargs)
+
+    def set_model(self, model: Any) -> None:
+        self._model = (model,)
+
+
+def without_model(state: dict[str, Any]) -> dict[str, Any]:
+    """The state of an autoguide, for pickling."""
+    return state | {"_model": (None,)}

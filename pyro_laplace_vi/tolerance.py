@@ -1,0 +1,9 @@
+"""How the error that a user accepts is shared out. It is in sds for a mean, and in log sds."""
+
+DEFAULT_TOLERANCE = 0.1
+PAID_TOLERANCE = 0.2
+"""The default where runs are paid for."""
+# The optimiser aims at this share of the tolerance, and leaves the rest to the family.
+OPTIMISER_SHARE = 0.5
+# A check is noisy itself, so it warns only of an error of this many tolerances.
+WARNING_SHARE = 1.2
