@@ -7,19 +7,17 @@ from statistics import median
 from torch import Tensor
 
 from ..gaussian.families import Gaussian
-from ..gaussian.paths import divergence, toward
+from ..gaussian.paths import distance, divergence, toward
 from ..infer.estimators.base import standard_error
+from ..infer.modes import SAME_MODE
 from ..roms.surrogate import Surrogate
 
-# These are KLs, in units of the squared tolerance. The first is the most that a new batch may move
-# the answer. The second is the most that the ROM's error could, were it all in the worst direction.
-MAX_CHANGE = 0.75
+# These are KLs, in units of the squared tolerance. The first is the most that the ROM's error could
+# move the answer, were it all in the worst direction. Below the second, one round is proof enough.
 MAX_ROM_ERROR = 2.5
 EXACT = 0.0025
 # A ROM that has not halved its error in this many rounds is only good as a control variate.
 PATIENCE = 16
-# A point is near a Gaussian if it is within this many sds beyond the typical distance of a draw.
-NEAR_SDS = 3.0
 
 
 @dataclass(eq=False)
@@ -46,6 +44,8 @@ class LocalSearch:
     fraction: float = 0.0
     changes: list[float] = field(default_factory=list)
     """Each round's KL from the goal to where the runs were drawn."""
+    distances: list[float] = field(default_factory=list)
+    """The same as the largest change in a mean or a log sd, which the tolerance bounds."""
     rom_errors: list[float] = field(default_factory=list)
     """Each round's bound on the KL that the ROM's error causes: half its variance."""
 
@@ -80,6 +80,7 @@ class LocalSearch:
     def head_for(self, goal: Gaussian, promise: float) -> None:
         self.goal, self.promise, self.previous = goal, promise, self.q
         self.changes.append(divergence(goal, self.q))
+        self.distances.append(distance(goal, self.q))
         self.q, self.fraction = toward(self.q, goal, self.radius)
 
     @property
@@ -111,7 +112,7 @@ class LocalSearch:
         unit = self.tolerance**2
         if max(self.rom_errors[-1], self.changes[-1]) < EXACT * unit:
             return True
-        steady = len(self.rom_errors) > 1 and max(self.changes[-2:]) < MAX_CHANGE * unit
+        steady = len(self.rom_errors) > 1 and max(self.distances[-2:]) < self.tolerance
         return steady and sum(self.rom_errors[-2:]) / 2 < MAX_ROM_ERROR * unit
 
     @property
@@ -129,7 +130,8 @@ class LocalSearch:
 
 
 def is_near(q: Gaussian, x: Tensor) -> bool:
-    return bool(q.whiten(x).norm() < q.dim**0.5 + NEAR_SDS)
+    """Whether a point is not much further out than a typical draw."""
+    return bool(q.whiten(x).norm() < q.dim**0.5 + SAME_MODE - 1)
 
 
 def level_of(values: Tensor) -> float:

@@ -17,7 +17,7 @@ from .. import budget
 from ..approx.family import FreeGaussian
 from ..approx.posterior import Posterior
 from ..errors import ModelError
-from ..gaussian.differences import differences
+from ..gaussian.differences import SMALL_STEP, differences
 from ..gaussian.draws import standard_normal
 from ..gaussian.families import Gaussian, diagonal
 from ..infer.descent import PaidRuns, Report
@@ -43,7 +43,6 @@ MAX_SUBSTEPS = 12
 MAX_STEEPENINGS = 4
 # A run whose log joint is this many times further from the best than is usual counts as failed.
 HOPELESS = 1e6
-DIFFERENCE_STEP = 1e-3
 
 
 class Rounds:
@@ -139,13 +138,13 @@ class Rounds:
         """A search's answer, as one step of the fit."""
         posterior = self.start.moved_to(local.answer, self.joint)
         paid = PaidRuns(self.surrogate if self.surrogate.is_trained else None)
-        remaining = math.sqrt(2 * local.changes[-1]) if local.changes else math.inf
+        remaining = local.distances[-1] if local.distances else math.inf
         figures = local.elbo, local.elbo_se, local.fraction, remaining, self.batch
         return Report(posterior, *figures, status, paid=paid)
 
     def _cheap(self, solver: Solver, q: Gaussian) -> Density:
         cheap = self.joint.with_solver(solver)
-        lengths = DIFFERENCE_STEP * diagonal(q.factor)
+        lengths = SMALL_STEP * diagonal(q.factor)
         return cheap if self.has_autograd else ByDifferences.of(cheap, lengths)
 
     def _substeps(self, cheap: Density, q: Gaussian, count: int) -> tuple[Gaussian, float]:

@@ -16,6 +16,7 @@ from ..gaussian.families import Gaussian
 from ..gaussian.paths import furthest
 from ..infer.descent import Report
 from ..infer.modes import RIVAL_NATS, Mode, find_modes, is_same_mode
+from ..infer.start import MAX_CLIMBS
 from ..model.misfit import is_misfit
 from ..roms.surrogate import Surrogate
 from ..seeding import new_seed, seeded
@@ -28,7 +29,6 @@ SPACING = 0.1
 # Unless the ROM misses less than this share of the outputs' spread, it gets so many prior draws.
 ACCURATE, PRIOR_RUNS = 0.05, 32
 MAX_ROUNDS = 5
-MOST_STARTS, FEWEST_STARTS = 32, 4
 
 
 class Survey:
@@ -86,11 +86,9 @@ class Survey:
         prior = self.prior
         self.rom.train(prior, SPACING)
         per_start = prior.dim if self.rounds.has_autograd else prior.dim**2
-        count = self.rom.joint.plan.affordable(budget.STAGE_WORK // 4 // per_start, MOST_STARTS)
+        count = self.rom.joint.plan.affordable(budget.STAGE_WORK // 4 // per_start, PRIOR_RUNS)
         with seeded(self.seed):
-            starts = prior.scaled(1.5).unwhiten(
-                standard_normal(max(count, FEWEST_STARTS), prior.loc)
-            )
+            starts = prior.scaled(1.5).unwhiten(standard_normal(max(count, MAX_CLIMBS), prior.loc))
         known = [mode.q for mode in self.modes]
         # A known mode lies a little elsewhere on this ROM.
         known += [peak.gaussian for peak in self._climb(torch.stack([q.loc for q in known]))]

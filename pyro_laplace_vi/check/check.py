@@ -6,6 +6,7 @@ import torch
 
 from .. import budget
 from ..approx.posterior import Posterior
+from ..gaussian.draws import SUMMARY_DRAWS
 from ..gaussian.families import Gaussian
 from ..infer.descent import PaidRuns
 from ..model.density import Density
@@ -16,7 +17,7 @@ from .diagnosis import Findings
 from .importance import Weighted, weigh, weigh_widely
 from .other_modes import OtherMode, heaviest_other_mode
 
-FEWEST_DRAWS, MOST_DRAWS = 32, 4096
+FEWEST_DRAWS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +72,7 @@ class Check:
         count = max(density.plan.affordable(budget.STEP_WORK, 1024), FEWEST_DRAWS)
         while not (comparison := self._on_new_draws(posterior, density, count)).is_clear:
             most = max(
-                density.plan.affordable(budget.STAGE_WORK, MOST_DRAWS), comparison.draws_owed
+                density.plan.affordable(budget.STAGE_WORK, SUMMARY_DRAWS), comparison.draws_owed
             )
             if count >= most:
                 break
@@ -85,7 +86,7 @@ class Check:
 
     def _on_spare_runs(self, posterior: Posterior, density: Density, ledger: Ledger) -> Comparison:
         """A model without gradients may be slow, so its check costs at most half of its fit."""
-        count = int(min(ledger.num_runs / 2, max(ledger.remaining, 0), MOST_DRAWS)) // 2
+        count = int(min(ledger.num_runs / 2, max(ledger.remaining, 0), SUMMARY_DRAWS)) // 2
         if count < FEW_DRAWS:
             return self._on_last_batch(posterior)
         ledger.num_runs += 2 * count

@@ -10,6 +10,7 @@ from ..gaussian.draws import quadrature
 from ..gaussian.families import Gaussian
 from ..gaussian.paths import furthest
 from ..infer.modes import find_modes, is_same_mode
+from ..infer.start import MAX_CLIMBS
 from ..model.density import Density
 
 NUM_STARTS = 16
@@ -20,7 +21,6 @@ MAX_DIM = 300
 # A costly model is probed along this many axes, and a cheap one along as many as take this work.
 FEWEST_AXES = 8
 PROBES_EACH_WAY = 5
-SCANNED_AXES = 4
 FEWEST_SCANNED, MOST_SCANNED = 256, 8192
 
 
@@ -96,7 +96,7 @@ def _peaks_along_axes(density: Density, q: Gaussian, reach: Tensor) -> Tensor:
     shares = 0.4 ** torch.arange(PROBES_EACH_WAY).flip(0).to(q.loc)
     _, values = along(torch.cat([lines, -lines]), shares)
     rises = (values - values.cummin(1).values).nan_to_num(0.0, 0.0, 0.0).amax(1).view(2, -1).amax(0)
-    rises, rugged = rises.topk(min(SCANNED_AXES, len(rises)))
+    rises, rugged = rises.topk(min(MAX_CLIMBS, len(rises)))
     if not len(lines := lines[rugged[rises > 1]]):
         return lines
     count = max(
@@ -105,4 +105,4 @@ def _peaks_along_axes(density: Density, q: Gaussian, reach: Tensor) -> Tensor:
     points, values = along(lines, torch.linspace(-1, 1, count).to(q.loc))
     is_peak = (values > values.roll(1, 1)) & (values > values.roll(-1, 1))
     is_peak[:, count // 2 - 1 : count // 2 + 1] = False
-    return points[is_peak][values[is_peak].argsort(descending=True)[:SCANNED_AXES]]
+    return points[is_peak][values[is_peak].argsort(descending=True)[:MAX_CLIMBS]]

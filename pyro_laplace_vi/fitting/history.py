@@ -14,8 +14,6 @@ from ..pyro_api.guides.base import BaseGuide
 from ..simulators.ledger import Ledger
 from .analysis import Analysis
 
-MAX_DIAGONAL_MATRIX_DIM = 200
-
 
 @dataclass(frozen=True, eq=False)
 class Step:
@@ -49,8 +47,7 @@ class History:
     def record(self, report: Report) -> Step:
         q = report.posterior.gaussian
         room = q.dim**2 * (len(self.steps) + 1) <= budget.MEMORY
-        worthwhile = q.factor.dim() == 2 or q.dim <= MAX_DIAGONAL_MATRIX_DIM
-        scale_tril = q.scale_tril if room and worthwhile else None
+        scale_tril = q.scale_tril if room and q.affords_matrices else None
         step = Step(
             len(self.steps) + 1, *report[1:6], self.ledger.num_runs, q.loc, q.sd, scale_tril
         )

@@ -9,7 +9,6 @@ from ..approx.nested.posterior import DRAWS_PER_WEIGHT, Unsound
 from ..approx.posterior import Posterior
 from ..blackbox.search import Search
 from ..errors import ModelError
-from ..gaussian.families import FullGaussian
 from ..infer.descent import Report, descend, descend_by_values
 from ..infer.estimators.base import Estimator
 from ..infer.estimators.multifidelity import MultifidelityEstimator
@@ -27,9 +26,6 @@ from ..simulators.ledger import current_ledger
 from ..simulators.simulator import no_gradients
 from ..tolerance import OPTIMISER_SHARE
 from .problem import Problem
-
-# A mean-field guide of up to this dimension gets enough draws to see its whole Hessian.
-MAX_SEEN_DIM = 500
 
 
 def route(problem: Problem) -> Iterator[Report]:
@@ -115,7 +111,7 @@ def _pathwise(
     loss, optim, q = problem.settings.loss, problem.settings.optim, start.gaussian
     plan = start.marginal(problem.joint).plan
     # Enough draws to see every direction, or more if they cost next to nothing.
-    needed = 2 * (q.dim + 6) if isinstance(q, FullGaussian) or q.dim <= MAX_SEEN_DIM else 0
+    needed = 2 * (q.dim + 6) if q.affords_matrices else 0
     particles = particles or max(needed, 32, plan.affordable(plan.overhead, 1024))
     is_fixed = loss is None and isinstance(optim, NaturalQuasiNewton | None)
     estimator = (

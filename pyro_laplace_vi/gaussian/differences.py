@@ -8,6 +8,8 @@ from torch import Tensor
 
 # A value that changes by less than this share has only been summed in another order.
 ROUNDING = 1e-12
+# In sds, a step for gradients that is far above rounding, and far below any curvature.
+SMALL_STEP = 1e-4
 
 
 class Differences(NamedTuple):
@@ -29,7 +31,9 @@ class Differences(NamedTuple):
     @property
     def changed(self) -> Tensor:
         """Which outputs depend on each step. A finite step also finds what has no slope."""
-        return ~self.ahead.isclose(self.centre, rtol=ROUNDING, atol=0, equal_nan=True)
+        return ~self.ahead.double().isclose(
+            self.centre.double(), rtol=ROUNDING, atol=0, equal_nan=True
+        )
 
 
 def differences(

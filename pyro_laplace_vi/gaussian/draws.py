@@ -8,6 +8,8 @@ from torch import Tensor
 
 # Past this, a batch has too few points for Sobol's columns to be better than independent ones.
 MAX_SOBOL_DIM = 64
+# So many give a moment or a quantile to a sixth of the default tolerance, even if independent.
+SUMMARY_DRAWS = 4096
 
 
 def standard_normal(

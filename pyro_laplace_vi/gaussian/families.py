@@ -16,6 +16,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from .. import budget
 from .svec import SQRT2, smat, svec, svec_outer
 
 LOG_2PI = math.log(2 * math.pi)
@@ -76,6 +77,11 @@ class Gaussian(ABC):
     def log_density(self, z: Tensor) -> Tensor:
         """The log density at `unwhiten(z)`."""
         return -(z.square().sum(-1) + self.dim * LOG_2PI) / 2 - self.log_det
+
+    @property
+    def affords_matrices(self) -> bool:
+        """Whether dense matrices of its size are in proportion, which for a diagonal ends soon."""
+        return self.factor.dim() == 2 or self.dim**2 <= budget.STEP_WORK
 
     @property
     def entropy(self) -> Tensor:

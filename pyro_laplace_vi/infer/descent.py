@@ -15,12 +15,10 @@ from ..roms.surrogate import Surrogate
 from ..tolerance import OPTIMISER_SHARE
 from .estimators.score import ScoreEstimator
 from .improper import require_bounded, require_falling
-from .objective import Objective, State
+from .objective import REVIEW_INTERVAL, Objective, State
 from .status import Status
 from .step import Stepper
 from .stopping import FreshDraws, StoppingRule
-
-RUNAWAY_INTERVAL = 25
 
 
 class PaidRuns(NamedTuple):
@@ -69,7 +67,7 @@ def descend(
         require_bounded(q, start.gaussian.sd.minimum(diagonal(q.factor)))
         status = rule.check(outcome)
         is_due = (
-            objective.num_steps % RUNAWAY_INTERVAL == 0
+            objective.num_steps % REVIEW_INTERVAL == 0
             if status is None
             else status is not Status.CONVERGED
         )

@@ -18,8 +18,8 @@ from ..seeding import new_seed, seeded
 from .estimators.base import Estimator
 from .params import by_param, param_scales
 
-# The params' scales are measured again after this many steps.
-RESCALE_INTERVAL = 10
+# What changes slowly, such as the params' scales, is measured again after this many steps.
+REVIEW_INTERVAL = 16
 
 
 class State(NamedTuple):
@@ -86,7 +86,7 @@ class Objective:
 
     def _param_scale_at(self, state: State, density: Density) -> Tensor | None:
         old, q = self.param_scale, state.family.gaussian
-        if not density.params or self.num_steps % RESCALE_INTERVAL:
+        if not density.params or self.num_steps % REVIEW_INTERVAL:
             return old
         with seeded(self.num_steps), density.at_params(state.params):
             x = q.unwhiten(antithetic(8, q.loc))[: density.plan.chunk]

@@ -19,8 +19,6 @@ from .modes import Mode, find_modes
 
 # Without gradients the check cannot look for other modes. So there are more climbs, and all finish.
 MAX_CLIMBS, MAX_CLIMBS_BY_VALUES = 4, 8
-# The mode search needs dense matrices, which a mean-field guide should not pay for past this.
-MAX_SEARCH_DIM_FOR_MEAN_FIELD = 1000
 # Without gradients, each Hessian takes d^2 / 2 evaluations.
 MAX_SEARCH_DIM_BY_VALUES = 100
 JUDGING_DRAWS = 14
@@ -40,8 +38,7 @@ def find_start(
         q = mode.gaussian
         return q if family is FullGaussian else family.from_root(q.loc, q.factor)
 
-    limit = MAX_SEARCH_DIM_FOR_MEAN_FIELD if family is not FullGaussian else initial.dim
-    if initial.dim <= (limit if gradients else MAX_SEARCH_DIM_BY_VALUES):
+    if initial.affords_matrices and (gradients or initial.dim <= MAX_SEARCH_DIM_BY_VALUES):
         modes, path = find_modes(density, points, gradients=gradients, every=not gradients)
         if not modes and family is not FullGaussian:  # It would sit on a ridge without noticing.
             last = path[-1].gaussian

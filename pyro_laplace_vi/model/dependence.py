@@ -7,6 +7,7 @@ from pyro import poutine
 from torch import Tensor
 
 from ..errors import ModelError
+from ..gaussian.differences import Differences
 from ..private_api import Message
 from .batching import map_in_loop
 from .layout import Layout
@@ -20,6 +21,10 @@ def _nearby(x: Tensor) -> Tensor:
     """A point close to `x` with none of its symmetries."""
     offsets = torch.arange(1, len(x) + 1, dtype=x.dtype, device=x.device).sin()
     return x + 0.01 * offsets * (1 + x.abs())
+
+
+def _changes(pair: Tensor) -> bool:
+    return bool(Differences(pair[:1], pair[1:], pair[:0]).changed.any())
 
 
 def mark_moving_supports(program: Program, layout: Layout, x: Tensor) -> Layout:
@@ -41,7 +46,7 @@ def mark_moving_supports(program: Program, layout: Layout, x: Tensor) -> Layout:
                 f"The support of site {name!r} depends on an enumerated site. Sample it on a "
                 "fixed support and transform the value."
             )
-        sites[name] = replace(sites[name], moves=pair.requires_grad or not torch.equal(*pair))
+        sites[name] = replace(sites[name], moves=pair.requires_grad or _changes(pair))
     return replace(layout, sites=sites)
 
 
@@ -64,7 +69,7 @@ def mark_simulated(program: Program, layout: Layout, x: Tensor) -> Layout:
     other = torch.cat([x, _nearby(row[len(x) :])])
     with torch.enable_grad(), poutine.block():
         pairs = map_in_loop(values, torch.stack([row, other]))
-    changed = {name for name, pair in pairs.items() if not torch.equal(*pair)}
+    changed = {name for name, pair in pairs.items() if _changes(pair)}
     if bounded := sorted(changed & layout.sites.keys()):
         raise ModelError(
             f"The support of site {bounded[0]!r} depends on a simulator's outputs. Sample it on a "

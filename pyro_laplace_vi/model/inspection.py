@@ -61,6 +61,12 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
             "The model has no continuous latent sites, so there is nothing to fit. Declare each "
             "unknown with pyro.sample(name, prior)."
         )
+    for name, msg in latents.items():
+        if msg["value"].device.type == "mps":
+            raise ModelError(
+                f"Site {name!r} is on an MPS device, which has no float64, and curvature needs "
+                "that. Put the model and its data on the CPU."
+            )
     observed = {n: m for n, m in messages.items() if m["is_observed"] and not is_derived(m)}
     for msg in observed.values():
         _check_data(msg, program, dim)

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from .. import budget
 from ..approx.posterior import Posterior
-from ..check.check import MOST_DRAWS, Check
+from ..check.check import Check
 from ..check.diagnosis import Diagnosis, Findings, judge
 from ..errors import require_positive
 from ..fitting.history import Step, stored_values
 from ..fitting.identity import describe
+from ..gaussian.draws import SUMMARY_DRAWS
 from ..infer.status import Status
 from ..model.layout import Layout
 from ..model.threads import threads_for
@@ -122,7 +123,7 @@ class Result:
         num_samples = self._usual_count() if num_samples is None else num_samples
         return summarise(self.sample(num_samples, sites=names, resample=resample, seed=0))
 
-    def diagnose(self, num_draws: int = MOST_DRAWS, *, num_runs: int = 0) -> Diagnosis:
+    def diagnose(self, num_draws: int = SUMMARY_DRAWS, *, num_runs: int = 0) -> Diagnosis:
         """Check the guide against the posterior by importance weights, and look for other modes.
 
         :param num_runs: With a simulator, spend this many new runs on the check. By default it
@@ -243,7 +244,7 @@ class Result:
         return [*layout.sites, *(name for name in small if name not in layout.enumerated)]
 
     def _usual_count(self) -> int:
-        return min(max(budget.MEMORY // self._layout.dim, 256), 4096)
+        return min(max(budget.MEMORY // self._layout.dim, 256), SUMMARY_DRAWS)
 
     def __repr__(self) -> str:
         elbo = f", elbo={self.history[-1].elbo:.6g}" if self.history else ""

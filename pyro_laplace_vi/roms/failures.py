@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from ..gaussian.newton import newton
+
 # Prior sds of the logit's slope, in the guide's whitened coordinates.
 STEEPNESS = (1.0, 3.0, 10.0)
 # A failing region must explain the runs this many nats better than scattered crashes do.
@@ -39,14 +41,18 @@ def _logistic(design: Tensor, labels: Tensor, steepness: float) -> tuple[float, 
     """The Laplace evidence and the mode of a Bayesian logistic regression."""
     prior = design.new_full((design.shape[1],), steepness**-2)
     prior[0] /= 9
-    coefficients = torch.zeros_like(prior)
-    for _ in range(50):
-        chances = (design @ coefficients).sigmoid()
-        hessian = design.T * (chances * (1 - chances)) @ design + prior.diag()
-        step = torch.linalg.solve(hessian, (labels - chances) @ design - prior * coefficients)
-        coefficients = coefficients + step / (step.norm() / 2).clamp(min=1)
-        if step.norm() < 1e-6:
-            break
+
+    def derivatives(at: Tensor) -> tuple[Tensor, Tensor]:
+        chances = (design @ at).sigmoid()
+        information = design.T * (chances * (1 - chances)) @ design + prior.diag()
+        return (labels - chances) @ design - prior * at, information
+
+    reach = prior.new_tensor(2.0)
+    coefficients, factor = newton(
+        derivatives, 0 * prior, reach, 50, lambda rise: bool(rise < 1e-12)
+    )
     fit = logsigmoid((2 * labels - 1) * (design @ coefficients)).sum()
-    complexity = prior @ coefficients.square() + hessian.logdet() - prior.log().sum()
+    complexity = (
+        prior @ coefficients.square() - 2 * factor.diagonal().log().sum() - prior.log().sum()
+    )
     return float(fit - complexity / 2), coefficients

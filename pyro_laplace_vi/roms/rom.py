@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..gaussian.differences import SMALL_STEP, differences
 from ..simulators.execution import as_plain_code
 from ..simulators.signature import Signature, flatten_outputs
 from ..simulators.simulator import Simulator
@@ -16,8 +17,6 @@ from .failures import failing_region, log_success
 from .gp import NEAR_RUNS, regress
 from .space import InputSpace
 
-# The step, in the guide's sds, of the differences that give a user's ROM a gradient.
-DIFFERENCE_STEP = 1e-4
 FOLDS = 3
 
 
@@ -152,17 +151,17 @@ class _ByDifferences(torch.autograd.Function):
         ctx: Any, rows: Tensor, fn: Callable[[Tensor], Tensor], space: InputSpace
     ) -> Tensor:
         values = fn(rows.detach())
-        ctx.save_for_backward(rows, values)
+        ctx.save_for_backward(rows)
         ctx.fn, ctx.space = fn, space
         return values
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        (rows, values), space = ctx.saved_tensors, ctx.space
+        (rows,), space = ctx.saved_tensors, ctx.space
         stretch = torch.where(space.logged, rows[:, space.varying], 1.0)
-        steps = (DIFFERENCE_STEP * stretch * direction for direction in space.directions)
-        moved = (rows.index_add(1, space.varying, step) for step in steps)
-        slopes = torch.stack([((ctx.fn(x) - values) * gradient).sum(-1) for x in moved], -1)
-        slopes = slopes / DIFFERENCE_STEP @ space.basis.T / stretch
+        steps = rows.new_zeros(len(rows), len(space.directions), rows.shape[1])
+        steps[..., space.varying] = SMALL_STEP * stretch[:, None] * space.directions
+        changes = differences(ctx.fn, rows, steps, central=False).first
+        slopes = (changes * gradient[:, None]).sum(-1) / SMALL_STEP @ space.basis.T / stretch
         return torch.zeros_like(rows).index_add(1, space.varying, slopes), None, None

@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .. import budget
 from .signature import Signature
-
-# Past this many bytes of outputs in memory, they move to a temporary file.
-MAX_BYTES = 2**31
 
 
 class Run(NamedTuple):
@@ -40,8 +38,8 @@ class Journal:
     def add(self, key: str, run: Run, period: int) -> None:
         assert run.outputs is not None
         self.periods[key], self.runs[key] = period, run
-        self._held += run.outputs.nbytes
-        if self._held > MAX_BYTES:
+        self._held += run.outputs.size
+        if self._held > budget.MAX_OUTPUT:
             self._move_to_disk()
 
     def of_period(self, period: int, signature: Signature) -> Iterator[Run]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import SimulatorError, SimulatorStopped
+from ..gaussian.differences import ROUNDING
 from .execution import JobSettings, WorkerDied, as_plain_code, run_jobs
 from .journal import Journal, Run, key_of
 from .ledger import current_ledger, open_ledger
@@ -18,7 +19,7 @@ from .signature import Signature, UnusableOutputs, flatten_outputs
 MAX_FAILURES_IN_A_ROW = 24
 # A repeated result may differ by float32's rounding, which depends on the processor, but only if
 # that is small beside what the inputs change.
-FLOAT32_ROUNDING, FLOAT64_ROUNDING, SHARE_OF_SPREAD = 1e-6, 1e-12, 1e-3
+FLOAT32_ROUNDING, SHARE_OF_SPREAD = 1e-6, 1e-3
 
 RunOutcome = tuple[Signature, np.ndarray] | BaseException
 
@@ -271,7 +272,7 @@ def _is_same_result(now: np.ndarray, runs: Sequence[Run]) -> bool:
     before = np.array([run.outputs for run in runs[:8] if run.signature == runs[0].signature])
     sizes = np.abs(before[0])
     allowed = np.minimum(FLOAT32_ROUNDING * sizes, SHARE_OF_SPREAD * np.ptp(before, axis=0))
-    return bool((np.abs(now - before[0]) <= allowed + FLOAT64_ROUNDING * sizes.max()).all())
+    return bool((np.abs(now - before[0]) <= allowed + ROUNDING * sizes.max()).all())
 
 
 def _outcomes(result: Any, count: int, vectorized: bool) -> list[RunOutcome]:

@@ -13,6 +13,7 @@ import time
 from collections import Counter, namedtuple
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyro
@@ -439,7 +440,9 @@ def test_a_solver_may_use_autograd_and_pyro():
 
 
 def test_runs_that_outgrow_memory_move_to_disk_and_are_not_forgotten(monkeypatch):
-    monkeypatch.setattr("pyro_laplace_vi.simulators.journal.MAX_BYTES", 5 * Y.nbytes)
+    monkeypatch.setattr(
+        "pyro_laplace_vi.simulators.journal.budget", SimpleNamespace(MAX_OUTPUT=5 * Y.size)
+    )
     solve = Simulator(fn := Logged(), version="1")
     for _ in range(2):
         assert_exact(fit(model, solve))

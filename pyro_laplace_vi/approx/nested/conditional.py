@@ -6,15 +6,16 @@ k x k block, and one small quadrature rule, applied to all blocks at once, integ
 
 from collections.abc import Callable
 from copy import copy
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...gaussian.arrowhead import Arrowhead, compose, corrected_factor, times
-from ...gaussian.corrections import absolute, covariance_factor, positive_definite
+from ...gaussian.corrections import covariance_factor, positive_definite
 from ...gaussian.draws import gauss_hermite, quadrature
+from ...gaussian.newton import newton
 from ...model.hessians import hessian_products, slope
 from ...model.joint import Joint
 from ...seeding import seeded
@@ -191,38 +192,18 @@ class Conditional:
         tolerance: float | None,
         starts: Tensor | None = None,
     ) -> Locals:
-        """Newton's method on every block. With no tolerance, it stops within 0.3 sds of the mode.
-
-        A block has no value of its own to search on, so a step is cut back if the slope along it
-        has turned too far.
-        """
+        """The mode of every block. With no tolerance, it stops within 0.3 sds of it."""
         anchor = self.start.expand(len(globals_), -1, -1) if starts is None else starts
         if self.recipe.mode is not None:
             anchor = self.recipe.mode(self.joint, globals_).detach()
-        step, rise = torch.zeros_like(anchor), anchor.new_zeros(*anchor.shape[:-1], 1)
-        reach = self.reach + (torch.inf if self.is_quadratic else 0.0)
-        factor: Tensor | None = None
-        for _ in range(iterations):
-            gradient, information = self._derivatives(globals_, anchor + step)
-            new = covariance_factor(absolute(information))
-            whitened = times(new.mT, gradient)
-            full, along = times(new, whitened), (gradient * step).sum(-1, keepdim=True) + 1e-12
-            # In a flat tail the slope is slight, but Newton's step goes back past where it began.
-            recoils = ((full + 10 * step) * step).sum(-1, keepdim=True) < 0
-            turned = (along < -rise / 2) | (recoils & (along < 0))
-            back = turned | ~(whitened + information.sum(-1)).sum(-1, keepdim=True).isfinite()
-            anchor = torch.where(back, anchor, anchor + step)
-            factor = new if factor is None else torch.where(back[..., None], factor, new)
-            # Where the density is nearly linear, Newton's step is huge. It may grow only gradually.
-            room = (3 * step.norm(dim=-1, keepdim=True)).clamp(min=reach)
-            share = (room / full.norm(dim=-1, keepdim=True)).clamp(max=1)
-            step = torch.where(back, step / 4, share * full)
-            rise = torch.where(back, rise / 4, share * whitened.square().sum(-1, keepdim=True))
-            near = rise.max() < 0.1 if tolerance is None else rise.sum(1).max() < tolerance
-            if self.is_quadratic or (near and not (back & (rise > 0)).any()):
-                break
-        assert factor is not None
-        return Locals(anchor + step, factor)
+
+        def is_near(rise: Tensor) -> bool:
+            return bool(rise.max() < 0.1 if tolerance is None else rise.sum(1).max() < tolerance)
+
+        derivatives = partial(self._derivatives, globals_)
+        if self.is_quadratic:
+            return Locals(*newton(derivatives, anchor, self.reach + torch.inf, 1, is_near))
+        return Locals(*newton(derivatives, anchor, self.reach, iterations, is_near))
 
     def _refined(
         self, globals_: Tensor, found: Locals, iterations: int, tolerance: float

@@ -19,7 +19,7 @@ from torch.distributions import constraints
 
 from ...approx.family import Family
 from ...approx.posterior import Posterior
-from ...gaussian.draws import standard_normal
+from ...gaussian.draws import SUMMARY_DRAWS, standard_normal
 from ...gaussian.families import Gaussian
 from ...infer.objective import Iterate, State
 from ...model.density import Density, Params
@@ -35,9 +35,6 @@ from ...seeding import seeded
 from ...simulators.ledger import Ledger
 from .. import store
 from ..training import TrainingData
-
-# Quantiles that have no closed form come from this many quasi-random draws.
-QUANTILE_DRAWS = 4096
 
 
 class PendingStep(NamedTuple):
@@ -306,8 +303,8 @@ class BaseGuide(OpenAutoGuide):
             found |= self._values(rows, [name for name in signs if signs[name] == sign])
         if mixing := [name for name in signs if not signs[name]]:
             with seeded(0):
-                z = standard_normal(QUANTILE_DRAWS, self.centre())
-            ranks = (levels * (QUANTILE_DRAWS - 1)).round().long()
+                z = standard_normal(SUMMARY_DRAWS, self.centre())
+            ranks = (levels * (SUMMARY_DRAWS - 1)).round().long()
             found |= {
                 n: v.sort(0).values[ranks]
                 for n, v in self._values(posterior.draw(z), mixing).items()

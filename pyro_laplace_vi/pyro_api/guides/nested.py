@@ -24,6 +24,7 @@ from ...approx.posterior import Posterior
 from ...errors import ModelError, require_choice
 from ...gaussian.families import DiagonalGaussian, Gaussian
 from ...gaussian.flow import Flow
+from ...infer.objective import REVIEW_INTERVAL
 from ...model.density import Density, Params
 from ...model.gradient_check import close_to
 from ...model.information import Information
@@ -40,8 +41,6 @@ from .nesting import Nesting
 
 Covariance = Literal["free", "schur"]
 
-# While the model's own params are being trained, the table is renewed after this many steps.
-PARAM_INTERVAL = 25
 # In training it serves until the globals have moved this many nats.
 TRAINING_DRIFT = 2.0
 # A table that loses this many nats narrows the globals by at most twice as much in log sd.
@@ -255,7 +254,7 @@ class AutoNestedLaplace(ComputedGuide):
     def _training_locals(self) -> tuple[NestedPosterior, Callable[[Tensor], Locals]]:
         """A table for one more step, with exact solves where its errors would bias the globals."""
         posterior, self._steps = self._on_data(), self._steps + 1
-        is_due = self._steps % PARAM_INTERVAL == 0 and bool(self._whole().params)
+        is_due = self._steps % REVIEW_INTERVAL == 0 and bool(self._whole().params)
         table = posterior.table
         if is_due or table is None or table.drift(posterior.gaussian) > TRAINING_DRIFT:
             posterior = posterior.tabulated(is_final=False)
