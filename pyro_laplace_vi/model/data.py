@@ -41,9 +41,9 @@ def as_tensor(value: Any) -> Any:
     """Numeric data as a tensor, sharing memory where it can. Anything else is unchanged."""
     if (array := as_array(value)) is None:
         return value
-    tensor: Any = torch.from_numpy(array)
+    tensor: Any = torch.as_tensor(array)
     if hides_entries(value):
-        tensor.is_present = torch.from_numpy(~value.mask)  # `observe` reads it.
+        tensor.is_present = torch.as_tensor(~value.mask)  # `observe` reads it.
     return tensor
 
 

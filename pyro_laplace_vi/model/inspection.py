@@ -38,6 +38,8 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
 
     Given `dim`, the model is read only as far as the site that brings its latents to that size.
     """
+    for label, value in program.named_inputs():
+        _require_float64(value, f"The model's {label}")
     (messages, drawing, needs_graph, has_promoted), calls = _first_run(program, init_fn, dim)
     drawn = {f.name: f for m in messages.values() for f in plates_of(m) if f.name in drawing}
     frames = {name: plates_of(msg) for name, msg in messages.items()}
@@ -62,11 +64,7 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
             "unknown with pyro.sample(name, prior)."
         )
     for name, msg in latents.items():
-        if msg["value"].device.type == "mps":
-            raise ModelError(
-                f"Site {name!r} is on an MPS device, which has no float64, and curvature needs "
-                "that. Put the model and its data on the CPU."
-            )
+        _require_float64(msg["value"], f"Site {name!r}")
     observed = {n: m for n, m in messages.items() if m["is_observed"] and not is_derived(m)}
     for msg in observed.values():
         _check_data(msg, program, dim)
@@ -94,6 +92,14 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
     layout = drop_masked_entries(program, layout, latents, _flatten(layout, starts))
     layout = mark_simulated(program, layout, _flatten(layout, starts))
     return layout, _flatten(layout, starts)
+
+
+def _require_float64(value: object, subject: str) -> None:
+    if isinstance(value, Tensor) and value.device.type == "mps":
+        raise ModelError(
+            f"{subject} is on an MPS device, which has no float64, and curvature needs that. Put "
+            "the model and its data on the CPU."
+        )
 
 
 def _first_run(program: Program, init_fn: InitFn, dim: int | None) -> tuple[Prototype, list[Call]]:

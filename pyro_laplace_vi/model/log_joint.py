@@ -155,7 +155,8 @@ def or_masked(valid: Tensor, msg: Message) -> Tensor:
 
 def site_mask(msg: Message) -> Tensor:
     """Which entries of the batch shape count, by `poutine.mask` and by `Distribution.mask`."""
-    mask, fn = torch.as_tensor(True if msg["mask"] is None else msg["mask"]), msg["fn"]
+    fn, device = msg["fn"], torch.as_tensor(msg["value"]).device
+    mask = torch.as_tensor(True if msg["mask"] is None else msg["mask"], device=device)
     while isinstance(fn, dist.MaskedDistribution):
         mask, fn = mask & mask_of(fn), fn.base_dist
     return mask

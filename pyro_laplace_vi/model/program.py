@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyro
+import torch
 from pyro.poutine.messenger import Messenger
+from torch import Tensor
 from torch.distributions.constraints import Constraint
 
 from ..private_api import tree_flatten_with_path, tree_leaves, tree_map, whole_plates
@@ -43,6 +45,12 @@ class Program:
 
     def inputs(self) -> list[Any]:
         return tree_leaves((self.args, self.kwargs))
+
+    @property
+    def device(self) -> torch.device:
+        """Where a latent starts if its distribution does not say."""
+        devices = [value.device for value in self.inputs() if isinstance(value, Tensor)]
+        return next((d for d in devices if d.type != "cpu"), torch.get_default_device())
 
     def named_inputs(self) -> Iterator[tuple[str, Any]]:
         for position, argument in [*enumerate(self.args, 1), *self.kwargs.items()]:

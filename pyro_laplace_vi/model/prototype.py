@@ -113,7 +113,7 @@ class _Start(InitMessenger):
         if (known := current_ledger().example(len(self.calls))) is None:
             with without_function_modes():  # The solver must not be promoted.
                 known = simulator.run_once(inputs, afresh=self.afresh)
-        outputs, example = known
+        outputs, example = known[0], known[1].to(inputs[0].device if inputs else None)
         msg.update(value=outputs.tensors(example.to(output_dtype(inputs), copy=True)), stop=True)
         self.calls.append(Call(signature, outputs, example))
 
@@ -137,10 +137,12 @@ class _Start(InitMessenger):
             value = None
         if value is None and _can_unconstrain(support):
             transform = bijection(support)
-            value = transform(torch.zeros(transform.inverse_shape(fn.batch_shape + fn.event_shape)))
-            value = as_default_start(value)
+            shape = transform.inverse_shape(fn.batch_shape + fn.event_shape)
+            value = as_default_start(transform(torch.zeros(shape, device=self.program.device)))
         elif value is not None and not isinstance(value, Tensor):
-            value = torch.as_tensor(value, dtype=torch.get_default_dtype())
+            value = torch.as_tensor(
+                value, dtype=torch.get_default_dtype(), device=self.program.device
+            )
         if self.with_graph and value is not None:
             value = value.detach().requires_grad_()
         msg["value"] = value

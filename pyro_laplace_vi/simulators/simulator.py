@@ -58,7 +58,9 @@ class Simulator:
         self._sample_dims: list[int] | None = None
 
     def __call__(self, *inputs: Any) -> Any:
-        return _simulate(self, [self._as_tensor(value) for value in inputs])
+        tensors = [self._as_tensor(value) for value in inputs]
+        device = next((value.device for value in tensors if not value.is_cpu), None)
+        return _simulate(self, [value.to(device=device) for value in tensors])
 
     def _as_tensor(self, value: Any) -> Tensor:
         if isinstance(value, list | tuple) and any(isinstance(part, Tensor) for part in value):
