@@ -4,6 +4,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from torch._subclasses import FakeTensor, FakeTensorMode
 
 from pyro_laplace_vi import (
     AutoFullCovariance,
@@ -135,3 +136,9 @@ def test_a_keyword_that_was_meant_for_the_model():
 def test_an_improper_ridge_under_mean_field():
     with pytest.warns(ConvergenceWarning, match="improper, as site 'v"):
         fit(redundant, guide=AutoMeanField(redundant))
+
+
+def test_a_device_without_float64():
+    data = FakeTensor(FakeTensorMode(), torch.empty(3, device="meta"), torch.device("mps", 0))
+    with pytest.raises(ModelError, match=r"argument 1 is on an MPS device.*CPU"):
+        fit(lambda y: pyro.sample("y", dist.Normal(normal(), 1.0), obs=y), data)

@@ -30,6 +30,7 @@ from pyro_laplace_vi import (
 )
 from pyro_laplace_vi.approx.nested.table import Table
 from tests.defaults import linear
+from tests.guides.test_laplace import counts
 from tests.models import fit, poor_fit, train
 
 
@@ -246,3 +247,51 @@ def test_sobol_draws_that_are_asked_for_stay_sobol_in_many_dimensions():
     ScoreELBO(256, sampling="sobol").loss(model, guide, solve)
     # Independent draws would put the worst of 80 columns about 0.11 from the normal distribution.
     assert kstest(np.array(inputs[1:]), "norm").statistic.max() < 0.03
+
+
+@pytest.mark.parametrize("tolerance", [0.4, 0.1])
+@poor_fit
+def test_a_converged_simulator_fit_is_within_its_tolerance_of_the_optimum(tolerance):
+    problem = black_box.darcy()
+    best = black_box.best_gaussian(problem)
+    q = fit(problem.model(Simulator(problem.solver)), tolerance=tolerance).guide.gaussian()
+    assert ((q.loc - best.mean) / best.stddev).abs().max() < tolerance
+    assert (q.sd / best.stddev).log().abs().max() < tolerance
+
+
+@pytest.mark.parametrize("seed", range(6))
+@poor_fit
+def test_the_laplace_family_does_not_stop_where_its_basis_is_renewed(seed):
+    found, best = (
+        fit(counts, guide=make(counts), seed=seed)
+        for make in (AutoLaplaceFamily, AutoFullCovariance)
+    )
+    q, best = found.guide.gaussian(), best.guide.gaussian()
+    assert ((q.loc - best.loc) / best.sd).abs().max() < 0.12
+
+
+@pytest.mark.parametrize("kind", [AutoFullCovariance, AutoLaplaceFamily, AutoNestedLaplace])
+def test_training_a_results_guide_further_leaves_the_result_as_it_was(kind):
+    result = fit(grouped, COUNTS, guide=kind(grouped))
+    before, median = result.summary(), result.guide.median()["level"]
+    train(grouped, result.guide, NaturalGradient(), PathwiseELBO(), 10, 9 * COUNTS)
+    assert result.guide.median()["level"] > median + 1
+    assert result.summary().equals(before)
+
+
+@poor_fit
+@pytest.mark.parametrize("make", [NaturalGradient, lambda: pyro.optim.Adam({"lr": 0.02})])
+def test_an_optimiser_is_left_as_it_was_given(make):
+    fit(exponentials, optim=(optim := make()), tolerance=0.3)
+    assert optim.get_state() == {}
+
+
+def test_a_callback_finds_the_latest_state_in_the_guide():
+    guide, gaps = AutoNestedLaplace(grouped), []
+    fit(
+        grouped,
+        COUNTS,
+        guide=guide,
+        callback=lambda step: gaps.append(guide.gaussian().loc - step.loc),
+    )
+    assert len(gaps) > 1 and not torch.cat(gaps).any()

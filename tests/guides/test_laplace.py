@@ -197,8 +197,9 @@ def test_the_information_takes_the_guides_own_minibatch():
     assert_close(posterior.precision_matrix.detach(), expected, rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("loss", [Trace_ELBO, PathwiseELBO])
 @pytest.mark.parametrize("fed", [False, True])
-def test_the_final_guide_does_not_rest_on_one_minibatch(fed):
+def test_the_final_guide_does_not_rest_on_one_minibatch(fed, loss):
     x, y = regression_data()
 
     def model(rows):
@@ -209,7 +210,7 @@ def test_the_final_guide_does_not_rest_on_one_minibatch(fed):
 
     model = model if fed else regression
     guide = AutoLaplaceFamily(model, init_psi=0.05)
-    svi = SVI(model, guide, pyro.optim.Adam({"lr": 1e-3}), Trace_ELBO())
+    svi = SVI(model, guide, pyro.optim.Adam({"lr": 1e-3}), loss())
     for _ in range(150):
         svi.step(*((torch.randperm(40)[:5],) if fed else (x, y, 5)))
     exact = regression_posterior(x, y)

@@ -139,8 +139,6 @@ def test_every_option_changes_the_path(option):
     assert not torch.allclose(a.loc, b.loc)
 
 
-# The mean-field bound holds only for some random draws, which the dtype changes.
-@pytest.mark.usefixtures("float64")
 def test_works_with_pathwise_gradients():
     data = regression_data(correlation=0.99)
     posterior, full, diagonal = (
@@ -148,8 +146,9 @@ def test_works_with_pathwise_gradients():
         AutoFullCovariance(regression),
         AutoMeanField(regression),
     )
-    for guide in (full, diagonal):
-        train(regression, guide, NaturalNewton(), PathwiseELBO(), 30, *data)
+    train(regression, full, NaturalNewton(), PathwiseELBO(), 30, *data)
+    # A mean-field guide's gradient keeps its noise at the optimum, so it needs more draws.
+    train(regression, diagonal, NaturalNewton(), PathwiseELBO(1024), 30, *data)
     assert kl(full, posterior) < 1e-6
     assert ((diagonal.gaussian().loc - posterior.mean) / posterior.stddev).abs().max() < 0.15
 
