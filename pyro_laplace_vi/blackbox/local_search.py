@@ -11,6 +11,7 @@ from ..gaussian.paths import distance, divergence, toward
 from ..infer.estimators.base import standard_error
 from ..infer.modes import SAME_MODE
 from ..roms.surrogate import Surrogate
+from ..tolerance import OPTIMISER_SHARE
 
 # These are KLs, in units of the squared tolerance. The first is the most that the ROM's error could
 # move the answer, were it all in the worst direction. Below the second, one round is proof enough.
@@ -112,7 +113,9 @@ class LocalSearch:
         unit = self.tolerance**2
         if max(self.rom_errors[-1], self.changes[-1]) < EXACT * unit:
             return True
-        steady = len(self.rom_errors) > 1 and max(self.distances[-2:]) < self.tolerance
+        steady = (
+            len(self.rom_errors) > 1 and max(self.distances[-2:]) < OPTIMISER_SHARE * self.tolerance
+        )
         return steady and sum(self.rom_errors[-2:]) / 2 < MAX_ROM_ERROR * unit
 
     @property

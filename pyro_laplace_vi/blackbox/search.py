@@ -15,7 +15,7 @@ from ..infer.status import Status
 from ..infer.step import NEWTON
 from ..model.joint import Joint
 from ..roms.surrogate import Runs, Surrogate
-from .local_search import LocalSearch, level_of, survivors
+from .local_search import PATIENCE, LocalSearch, level_of, survivors
 from .rounds import Rounds, some_runs, whole_batches
 from .survey import SPACING, Survey
 
@@ -23,7 +23,6 @@ from .survey import SPACING, Survey
 RUGGED_ERROR = 0.6
 # How many searches run in each lap of the race. The last number holds from then on.
 FIELD = (48, 6, 4, 3)
-MAX_LAPS = 14
 # Each starts this wide, in the prior's sds.
 START_WIDTH = 0.1
 # In nats: simulator outputs that change the likelihood less than this tell the search nothing.
@@ -146,7 +145,7 @@ class Search:
     def _race(self, searches: list[LocalSearch]) -> Generator[Report, None, LocalSearch]:
         """Advance the searches that promise most, until one is left or all know their heights."""
         rounds = self.rounds
-        for lap in range(1, MAX_LAPS):
+        for lap in range(1, PATIENCE):
             searches = survivors(searches, FIELD[min(lap, len(FIELD) - 1)])
             if len(searches) == 1 or all(local.has_arrived for local in searches):
                 break

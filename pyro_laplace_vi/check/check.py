@@ -71,9 +71,7 @@ class Check:
             return self._on_spare_runs(posterior, density, ledger)
         count = max(density.plan.affordable(budget.STEP_WORK, 1024), FEWEST_DRAWS)
         while not (comparison := self._on_new_draws(posterior, density, count)).is_clear:
-            most = max(
-                density.plan.affordable(budget.STAGE_WORK, SUMMARY_DRAWS), comparison.draws_owed
-            )
+            most = max(density.plan.affordable(budget.STAGE_WORK, SUMMARY_DRAWS), FEW_DRAWS)
             if count >= most:
                 break
             count = min(4 * count, most)

@@ -40,11 +40,6 @@ class Comparison:
         return not -self._noise <= self.largest_shift[0] - self.max_shift <= 4 * self._noise
 
     @property
-    def draws_owed(self) -> int:
-        """How many draws an unclear answer deserves, whatever they cost."""
-        return 4 * FEW_DRAWS if self.largest_shift[0] > self.max_shift else FEW_DRAWS
-
-    @property
     def _noise(self) -> float:
         return max(self.count, 1) ** -0.5
 

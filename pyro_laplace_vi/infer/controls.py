@@ -15,7 +15,7 @@ from .line import Line
 from .objective import State
 
 # A guide whose covariance follows its mean may move this many sds without a trial.
-MAX_BLIND_SHIFT = 1.0
+MAX_BLIND_SHIFT = 0.1
 NOISY_MEMORY = 8.0
 
 
@@ -91,7 +91,7 @@ class Rate(Control):
         fraction = min(self.lr * share, limit * math.sqrt(share))
         if self.adaptive and objective is not None and family.covariance_follows_mean:
             while fraction * estimate.shift(line.step) > MAX_BLIND_SHIFT:
-                if state := line.trial(fraction, estimate.elbo, 0.0, 0.0):
+                if state := line.trial(fraction, estimate.elbo - estimate.elbo_se, 0.0, 0.0):
                     return state, fraction
                 fraction /= 4
         state = None

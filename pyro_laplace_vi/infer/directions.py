@@ -14,11 +14,6 @@ from ..gaussian.curvature import Curvature, newton_step
 from ..gaussian.estimate import MIN_CURVATURE, Estimate, Preconditioner
 from ..gaussian.families import product
 
-# Vectors from before a larger change of the log covariance belong to other coordinates.
-MAX_FRAME_CHANGE = 1.0
-# A gradient that falls by more than this factor has left a region of quite different curvature.
-MAX_PLUNGE = 30.0
-
 
 @dataclass
 class Direction(ABC):
@@ -135,10 +130,7 @@ class QuasiNewton(Direction):
             self.pairs = []
         elif same_draws and self.step is not None and self.gradient is not None:
             fall = self.gradient - estimate.gradient
-            plunged = fall.norm() > MAX_PLUNGE * (1 + estimate.gradient.norm())
-            if plunged or estimate.gaussian.log_step(self.step) > MAX_FRAME_CHANGE:
-                self.pairs = []
-            elif self.step @ fall > 0:
+            if self.step @ fall > 0:
                 self.pairs = [*self.pairs, (self.step, fall)][-self.memory :]
         self.gradient, self.param_scale = estimate.gradient, estimate.param_scale
         self.draws = estimate.draws if estimate.is_finite else None

@@ -9,8 +9,6 @@ from ..model.density import Density, Params
 
 # Up to this many numbers, each has a scale of its own. Past it, each tensor has one.
 MAX_SEPARATE = 64
-# Where the density is nearly linear in a param, its gradient is held to this many units.
-MAX_WHITENED_GRADIENT = 100.0
 
 
 def param_scales(density: Density, x: Tensor) -> Tensor:
@@ -36,7 +34,7 @@ def _measured(density: Density, x: Tensor, leaves: list[Tensor]) -> Tensor:
         owners = torch.arange(len(gradient), device=x.device)
         if len(gradient) > MAX_SEPARATE:
             owners = torch.repeat_interleave(owners.new_tensor(sizes))
-        curvature = (gradient.detach() / MAX_WHITENED_GRADIENT).square()
+        curvature = torch.zeros_like(gradient.detach())
         for owner in owners.unique() if gradient.requires_grad else ():
             block = owners == owner
             probe = block * torch.randn_like(gradient).sign()
@@ -46,9 +44,7 @@ def _measured(density: Density, x: Tensor, leaves: list[Tensor]) -> Tensor:
                 )
             except RuntimeError:  # The model has no second derivatives.
                 second_derivative = block.sum()
-            curvature[block] = (second_derivative.abs() / block.sum()).maximum(
-                curvature[block].mean()
-            )
+            curvature[block] = second_derivative.abs() / block.sum()
     return torch.where(curvature > 0, curvature.rsqrt(), 1.0).clamp(min=1e-150)
 
 

@@ -24,7 +24,6 @@ from .step import Outcome
 # Fixed draws are optimised to this share of the tolerance, to uncover directions of slow progress.
 SETTLED = 0.1
 NEARLY_GAUSSIAN = 0.2
-MAX_STIFFNESS = 8.0
 MANY_PARTICLES = 2**10
 MAX_PARTICLES = 2**17
 
@@ -88,9 +87,7 @@ class FixedDraws(StoppingRule):
         self.dead_ends = 0
 
     def _step_left(self, outcome: Outcome) -> Tensor:
-        # Stale curvature can shrink a proposal to nothing, so the gradient must be small as well.
-        estimate = outcome.estimate
-        return max(outcome.proposal, estimate.gradient / MAX_STIFFNESS, key=estimate.step_size)
+        return outcome.proposal
 
     def _check(self, outcome: Outcome) -> Status | None:
         estimate, settled = (

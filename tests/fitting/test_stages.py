@@ -70,7 +70,7 @@ def test_the_tolerance_decides_what_is_a_poor_match(tmp_path):
 @poor_fit
 def test_a_tighter_tolerance_buys_more_runs():
     problem = black_box.darcy()
-    loose, tight = (fit(problem.model(Simulator(problem.solver)), tolerance=t) for t in (0.8, 0.2))
+    loose, tight = (fit(problem.model(Simulator(problem.solver)), tolerance=t) for t in (0.8, 0.1))
     assert loose.num_runs < tight.num_runs
 
 

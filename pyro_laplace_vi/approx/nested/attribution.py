@@ -22,8 +22,6 @@ from ...model.supports import bijection
 from ...seeding import seeded
 from .blocks import Blocks, Locals, bit_masks
 
-# A node that is this many nats below a block's best is left out: its gradient may overflow.
-NEGLIGIBLE = 1e12
 CANDIDATES = 32
 
 
@@ -66,9 +64,6 @@ class Attribution:
         z = nodes[:, None].expand(len(globals_), -1, found.loc.shape[1], -1)
         values, rest = self._values(globals_, found, z)
         masses = values + log_weights[:, None]
-        if not (kept := masses > masses.amax(1, keepdim=True) - NEGLIGIBLE).all():
-            values, rest = self._values(globals_, found, z * kept[..., None])
-            masses = (values + log_weights[:, None]).masked_fill(~kept, -torch.inf)
         return masses.logsumexp(1).sum(-1) + log_det(found.factor) + rest.mean(1)
 
     def largest_shift(self, globals_: Tensor, found: Locals) -> tuple[float, int]:

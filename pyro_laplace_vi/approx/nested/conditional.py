@@ -23,8 +23,6 @@ from .attribution import Attribution, find_owners
 from .blocks import Blocks, Locals
 
 MAX_ITERATIONS = 40
-# Where only values are wanted, any Gaussian gives a lower bound, and a near one a tight bound.
-MAX_ROUGH_ITERATIONS = 8
 # In nats, summed over blocks: how far a solve may be from its answer.
 TOLERANCE = 1e-4
 ROUGH_TOLERANCE = 1e-2
@@ -127,7 +125,7 @@ class Conditional:
 
         Refined locals maximise the ELBO, so it has no slope by them and they carry no graph.
         """
-        iterations = MAX_ROUGH_ITERATIONS if rough else MAX_ITERATIONS
+        iterations = MAX_ITERATIONS
         if not self.recipe.refine:
             loc = self._mode(globals_, iterations)
             with torch.enable_grad():
