@@ -29,4 +29,6 @@ def peer_result(function: Callable[..., T], *args: Any) -> T:
     from joblib import Memory  # Workers import this module before their timed fit.
 
     cached = Memory(PEERS, verbose=0).cache(function)
+    # This records the function's code. Without it, the next lookup would distrust what is stored.
+    cached.check_call_in_cache(*args)
     return cached(*args) if reuses_peers else cached.call(*args)[0]
