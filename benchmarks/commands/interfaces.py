@@ -36,13 +36,14 @@ from pyro_laplace_vi import (
 GUIDES = [AutoFullCovariance, AutoMeanField, AutoLaplaceFamily, AutoNestedLaplace]
 ROWS_PER_LATENT = 100
 NUM_STEPS = 200
+NUM_PARTICLES = 32
 NUM_PREDICTIONS = 200
 NUM_SAMPLES = 4000
 MIN_SECONDS = 0.3  # A faster call is repeated for this long.
 SLOW_SECONDS = 2.0  # A slower call is made once: its set-up is a small share of it.
 
-NATURAL_STEP = "svi.step, PathwiseELBO + NaturalGradient"
-STOCK_STEP = "svi.step, Trace_ELBO + Adam"
+NATURAL_STEP = f"svi.step, PathwiseELBO({NUM_PARTICLES}) + NaturalGradient"
+STOCK_STEP = "svi.step, Trace_ELBO(1) + Adam"
 SAMPLE = f"result.sample({NUM_SAMPLES})"
 SUMMARY = "result.summary()"
 
@@ -126,7 +127,9 @@ def _our_costs(model: Model, guide_class: type[AutoGuide], args: Args) -> dict[s
 
     return {
         STOCK_STEP: _step_cost(stock_svi(model, new()), args),
-        NATURAL_STEP: _step_cost(SVI(model, new(), NaturalGradient(), PathwiseELBO()), args),
+        NATURAL_STEP: _step_cost(
+            SVI(model, new(), NaturalGradient(), PathwiseELBO(NUM_PARTICLES)), args
+        ),
         "fit": _cost(fit_anew),
         **_prediction_costs(model, result.guide, args),
         SAMPLE: _cost(result.sample, NUM_SAMPLES),
