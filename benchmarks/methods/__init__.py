@@ -1,22 +1,30 @@
 """The methods under comparison.
 
 Each is a function from a ``Problem`` to a ``Fit``. Only calling the ``Fit`` is timed: imports and
-data conversion come before it, and the draws that score it come after.
+data conversion come before it, and the draws that score it come after. A sampler is a
+function from a ``Problem`` to a ``Compile``, so that its two costs can be timed apart.
 """
 
 from collections.abc import Callable, Mapping
+from math import nan
 from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
+from benchmarks.scores import Moments
+
 
 class Fitted(NamedTuple):
-    draw: Callable[[], Mapping[str, ArrayLike]]
+    draw: Callable[[], Mapping[str, ArrayLike]] | None  # None where the moments are exact
     converged: bool | None = None  # None where the method has no stopping rule
     status: str = "finished"
+    warned: bool | None = None  # None for the peers
+    moments: dict[str, Moments] | None = None
+    effective_size: Callable[[], float] = lambda: nan  # the smallest over all coordinates
 
 
 Fit = Callable[[int], Fitted]  # takes the seed
+Compile = Callable[[], dict[str, Fit]]  # gives a fit for each metric that the compiled code serves
 
 
 class Method(NamedTuple):
@@ -40,6 +48,16 @@ METHODS = {
     "numpyro-nuts-long": Method("numpyro_peers:long_nuts"),
     "numpyro-svi": Method("numpyro_peers:svi"),
     "blackjax-pathfinder": Method("blackjax_peers:pathfinder"),
+}
+# These fit only the generated regressions.
+REGRESSION_METHODS = {
+    "scikit-learn": Method("scikit_learn_peer:laplace"),
+    "scikit-learn-exact": Method("scikit_learn_peer:exact_laplace"),
+}
+SAMPLERS = {
+    "nutpie": "nutpie_peer:compiler",
+    "numpyro-nuts": "numpyro_peers:nuts_compiler",
+    "numpyro-nuts-dense": "numpyro_peers:dense_nuts_compiler",
 }
 
 LEARNING_RATE = 0.01  # of both Adam peers

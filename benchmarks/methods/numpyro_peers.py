@@ -1,15 +1,16 @@
 """NumPyro's NUTS and its full-covariance guide."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 from numpyro.handlers import reparam
 from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoMultivariateNormal
 from numpyro.infer.reparam import LocScaleReparam
+from numpyro.infer.svi import SVIState
 from numpyro.optim import Adam
 
-from benchmarks.methods import LEARNING_RATE, Fit, Fitted
+from benchmarks.methods import LEARNING_RATE, Compile, Fit, Fitted
 from benchmarks.problems import Problem
 from benchmarks.problems.in_numpyro import to_numpyro
 from benchmarks.scores import NUM_DRAWS
@@ -17,20 +18,46 @@ from benchmarks.scores import NUM_DRAWS
 NUM_SVI_STEPS = 30_000
 
 
-def nuts(problem: Problem, dense_mass: bool = False) -> Fit:
+def nuts_compiler(problem: Problem, dense_mass: bool = False) -> Compile:
+    """The whole run is compiled as one program.
+
+    Outside of ``jit``, ``MCMC.run`` compiles its loop again on every call, even of one sampler.
+    """
     model, args = to_numpyro(problem)
-    # One sampler for both fits, so that the warm one can reuse what the first compiled.
-    kernel = NUTS(model, dense_mass=dense_mass)
-    mcmc = MCMC(kernel, num_warmup=500, num_samples=1000, progress_bar=False)
+    # Sizes must be constants. The data are arguments, so that the program does not hold a copy.
+    sizes = [1 + index for index, arg in enumerate(args) if isinstance(arg, int)]
+    data = [arg for arg in args if not isinstance(arg, int)]
+
+    def run(key: jax.Array, *args: jax.Array | int) -> dict[str, jax.Array]:
+        kernel = NUTS(model, dense_mass=dense_mass)
+        mcmc = MCMC(kernel, num_warmup=500, num_samples=1000, progress_bar=False)
+        mcmc.run(key, *args)
+        return mcmc.get_samples()
+
+    def compile_run() -> dict[str, Fit]:
+        compiled = jax.jit(run, static_argnums=sizes).lower(jax.random.key(0), *args).compile()
+
+        def fit(seed: int) -> Fitted:
+            draws = jax.block_until_ready(compiled(jax.random.key(seed), *data))
+            return Fitted(lambda: draws)
+
+        return {"dense" if dense_mass else "diagonal": fit}
+
+    return compile_run
+
+
+def nuts(problem: Problem, dense_mass: bool = False) -> Fit:
+    """The first fit compiles and samples, and a warm one only samples."""
+    compile_once = cache(nuts_compiler(problem, dense_mass))
 
     def fit(seed: int) -> Fitted:
-        mcmc.run(jax.random.key(seed), *args)
-        draws = jax.block_until_ready(mcmc.get_samples())
-        return Fitted(lambda: draws)
+        (sample,) = compile_once().values()
+        return sample(seed)
 
     return fit
 
 
+dense_nuts_compiler = partial(nuts_compiler, dense_mass=True)
 dense_nuts = partial(nuts, dense_mass=True)
 
 
@@ -54,10 +81,16 @@ def svi(problem: Problem) -> Fit:
     guide = AutoMultivariateNormal(model)
     inference = SVI(model, guide, Adam(LEARNING_RATE), Trace_ELBO())
 
+    # Outside of `jit`, a warm fit would compile the loop again.
+    @jax.jit
+    def train(state: SVIState) -> dict[str, jax.Array]:
+        return inference.run(
+            None, NUM_SVI_STEPS, *args, progress_bar=False, init_state=state
+        ).params
+
     def fit(seed: int) -> Fitted:
         fit_key, draw_key = jax.random.split(jax.random.key(seed))
-        result = inference.run(fit_key, NUM_SVI_STEPS, *args, progress_bar=False)
-        params = jax.block_until_ready(result.params)
+        params = jax.block_until_ready(train(inference.init(fit_key, *args)))
         return Fitted(lambda: guide.sample_posterior(draw_key, params, sample_shape=(NUM_DRAWS,)))
 
     return fit

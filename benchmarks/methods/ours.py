@@ -1,5 +1,6 @@
 """pyro_laplace_vi at its defaults."""
 
+import warnings
 from functools import partial
 from typing import Any
 
@@ -18,10 +19,11 @@ def _prepare(problem: Problem, dtype: torch.dtype, guide: Any = None) -> Fit:
 
     def fit(seed: int) -> Fitted:
         chosen = guide and guide(model)
-        result = pyro_laplace_vi.fit(model, *args, guide=chosen, seed=seed, progress=False)
+        with warnings.catch_warnings(record=True) as caught:
+            result = pyro_laplace_vi.fit(model, *args, guide=chosen, seed=seed, progress=False)
         # Thousands of draws of a hundred thousand locals would not fit in memory.
         draw = partial(result.sample, min(NUM_DRAWS, 2**25 // result.guide.latent_dim))
-        return Fitted(draw, result.converged, result.status.value)
+        return Fitted(draw, result.converged, result.status.value, warned=bool(caught))
 
     return fit
 

@@ -11,6 +11,12 @@ def logistic_problem(dim: int, rows: int) -> Problem:
     return Problem("logistic", (x, (rng.logistic(size=rows) < logits).astype(np.float64)))
 
 
+def poisson_problem(dim: int, rows: int) -> Problem:
+    rng = np.random.default_rng(0)
+    x, log_rates = _design(rng, dim, rows, signal_sd=0.5)
+    return Problem("poisson", (x, rng.poisson(np.exp(log_rates)).astype(np.float64)))
+
+
 def _design(
     rng: np.random.Generator, dim: int, rows: int, signal_sd: float
 ) -> tuple[np.ndarray, np.ndarray]:

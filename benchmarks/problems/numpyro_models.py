@@ -67,6 +67,11 @@ def logistic(x: Array, y: Array) -> None:
     _observe(dist.Bernoulli(logits=x @ beta), y)
 
 
+def poisson(x: Array, y: Array) -> None:
+    beta = _coefficients("beta", 1.0, x)
+    _observe(dist.Poisson(jnp.exp(x @ beta)), y)
+
+
 def _coefficients(name: str, sd: float, x: Array) -> Array:
     return numpyro.sample(name, dist.Normal(0.0, sd).expand([x.shape[1]]).to_event(1))
 

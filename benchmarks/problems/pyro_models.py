@@ -67,6 +67,11 @@ def logistic(x: Tensor, y: Tensor) -> None:
     _observe(dist.Bernoulli(logits=x @ beta), y)
 
 
+def poisson(x: Tensor, y: Tensor) -> None:
+    beta = _coefficients("beta", 1.0, x)
+    _observe(dist.Poisson((x @ beta).exp()), y)
+
+
 def _coefficients(name: str, sd: float, x: Tensor) -> Tensor:
     return pyro.sample(name, dist.Normal(0.0, sd).expand([x.shape[1]]).to_event(1))
 
