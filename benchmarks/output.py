@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 Record = dict[str, object]
@@ -32,6 +33,26 @@ def collect(records: Iterable[Record], path: Path) -> pd.DataFrame:
 def print_table(title: str, table: pd.DataFrame) -> None:
     markdown = table.map(cell).to_markdown(index=False, disable_numparse=True)
     print(f"### {title}\n\n{markdown}\n")
+
+
+def summarise_seeds(runs: pd.DataFrame, keys: list[str], *medians: str) -> pd.DataFrame:
+    """Each group's median seconds and other ``medians``, with its worst errors and memory."""
+    columns = dict.fromkeys(["seconds", *medians], "median")
+    columns |= dict.fromkeys(["mean_error", "sd_error", "peak_gb"], "max")
+    columns |= {"warned": count_true, "status": lambda statuses: ", ".join(statuses.unique())}
+    groups = runs.groupby(keys, sort=False)
+    summary = groups.agg(columns)
+    errors = summary.apply("{0.mean_error:.2f} / {0.sd_error:.2f}".format, axis=1)
+    # A run that failed has no time, and the errors of the other runs must not hide it.
+    return summary.assign(errors=errors.where(groups["seconds"].count() == groups.size(), "failed"))
+
+
+def count_true(flags: pd.Series) -> str:
+    return f"{flags.eq(True).sum()}/{len(flags)}" if flags.notna().any() else "-"
+
+
+def geometric_mean(ratios: pd.Series) -> float:
+    return float(np.exp(np.log(ratios).mean()))
 
 
 def cell(value: object) -> str:

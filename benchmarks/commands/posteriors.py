@@ -5,12 +5,18 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from benchmarks.measure import Job, measure
 from benchmarks.methods import METHODS, OURS
-from benchmarks.output import Record, collect, command_parser, print_table
+from benchmarks.output import (
+    Record,
+    collect,
+    command_parser,
+    count_true,
+    geometric_mean,
+    print_table,
+)
 from benchmarks.plots import plot_time_and_errors
 from benchmarks.problems.posteriordb import POSTERIORS, load_problem, load_reference
 
@@ -51,7 +57,7 @@ def _summarise(runs: pd.DataFrame) -> pd.DataFrame:
         "worst s": ("seconds", "max"),
         "mean error": ("mean_error", "max"),
         "sd error": ("sd_error", "max"),
-        "converged": ("converged", _count_converged),
+        "converged": ("converged", count_true),
         "failed": ("seconds", lambda seconds: seconds.isna().sum()),
         "warm s": ("warm_seconds", "median"),
         "process s": ("process_seconds", "median"),
@@ -63,13 +69,9 @@ def _summarise(runs: pd.DataFrame) -> pd.DataFrame:
     return summary
 
 
-def _count_converged(flags: pd.Series) -> str:
-    return f"{flags.eq(True).sum()}/{len(flags)}" if flags.notna().any() else "-"
-
-
 def _mean_ratios(summary: pd.DataFrame) -> pd.DataFrame:
     columns = {
-        "time / ours": lambda ratios: np.exp(np.log(ratios).mean()),
+        "time / ours": geometric_mean,
         "smallest": "min",
         "posteriors": "count",
     }

@@ -57,6 +57,7 @@ def _summarise(runs: pd.DataFrame) -> pd.DataFrame:
             "s per million rows": ours["seconds"] / ours["rows"] * 1e6,
             "peak GB": ours["peak_gb"],
             "status": ours["status"],
+            "warned": ours["warned"],
             "NUTS s": nuts["seconds"].astype(object).fillna(nuts["status"]),
             "NUTS peak GB": nuts["peak_gb"],
             "NUTS / ours": nuts["seconds"] / ours["seconds"],
