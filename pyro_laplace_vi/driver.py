@@ -158,7 +158,7 @@ def _wrap(optimisation: Optimisation, ending: Ending, seed: int, has_moved: bool
             if ending.status is Status.CONVERGED and last.paid.best_run is not None:
                 misfit = is_misfit(joint, last.paid.best_run)
             if not ledger.counts_evaluations:
-                description = describe(joint, posterior.centre)
+                description = describe(joint.plain, posterior.centre)
     site = posterior.marginal(joint).layout.site_of(ending.culprit)
     message = EXPLANATIONS[ending.status].format(site=site) + ledger.failures()
     move = "It began again from a heavier mode than the first that it found." * has_moved

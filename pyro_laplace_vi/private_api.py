@@ -3,8 +3,9 @@
 Elsewhere we only override the hooks that their base classes leave to subclasses.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import Any
 
 import pyro
@@ -13,7 +14,9 @@ from pyro.infer.autoguide import AutoContinuous
 from pyro.optim import PyroOptim
 from pyro.poutine import runtime
 from torch import Tensor
+from torch._C import _functorch
 from torch.distributions.constraints import Constraint
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
 
 __all__ = ["tree_flatten_with_path", "tree_leaves", "tree_map", "tree_map_only"]
@@ -147,3 +150,45 @@ class OpenAutoGuide(AutoContinuous):
 def without_model(state: dict[str, Any]) -> dict[str, Any]:
     """The state of an autoguide, for pickling."""
     return state | {"_model": (None,)}
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every tensor operation below autograd."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it would import it, which takes longer than a fit.
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+@cache
+def aten(name: str) -> Any:
+    """An operation of the dispatcher, such as "add.Tensor". Many have private names."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def vmap_last(op: Callable[..., Any], is_batched: Sequence[bool], *args: Any) -> Any:
+    """`torch.vmap` of one operation over the last dimension, at a tenth of its overhead."""
+    size = next(arg.shape[-1] for arg, mapped in zip(args, is_batched) if mapped)
+    level = _functorch._vmap_increment_nesting(size, "error")
+    try:
+        result = op(
+            *(
+                _functorch._add_batch_dim(arg, arg.dim() - 1, level) if mapped else arg
+                for arg, mapped in zip(args, is_batched)
+            )
+        )
+        parts = (result,) if isinstance(result, Tensor) else result or ()
+        parts = [_functorch._remove_batch_dim(part, level, size, part.dim()) for part in parts]
+        return parts[0] if isinstance(result, Tensor) else parts
+    finally:
+        _functorch._vmap_decrement_nesting()

@@ -18,11 +18,13 @@ from benchmarks.output import Record, cell, collect, command_parser, print_table
 from benchmarks.problems.guarded import CASES, Case
 from benchmarks.scores import NUM_DRAWS, draw_errors
 from pyro_laplace_vi import Simulator, fit
+from pyro_laplace_vi.recording.function import RecordedFunction
 
 SAVED = Path(__file__).parents[1] / "guard.csv"
 # A median over seeds is worse if it passes the saved seeds' worst by this much, or by this factor.
 ERROR_NOISE = 0.03
 COUNT_NOISE = 1.15
+_REPLAY = RecordedFunction.__call__
 ERRORS, COUNTS = ["mean_error", "sd_error"], ["evaluations", "runs"]
 
 
@@ -59,6 +61,7 @@ def _run(root: Path, names: list[str], seeds: int) -> Iterator[Record]:
 
 def _trial(case: Case, seed: int) -> Record:
     model, start = _Counted(case.model), time.perf_counter()
+    RecordedFunction.__call__ = model.counting(_REPLAY)
     guide, sites = case.guide and case.guide(model), list(case.reference)
     if case.loop is None:
         result = fit(model, *case.args, guide=guide, seed=seed, progress=False)
@@ -80,7 +83,7 @@ def _trial(case: Case, seed: int) -> Record:
 
 
 class _Counted:
-    """A model that counts the points at which it is run, one at a time or under vmap."""
+    """A model that counts the points at which it is run, alone, under vmap or from a recording."""
 
     def __init__(self, model: Callable[..., None]) -> None:
         self.model, self.points = model, 0
@@ -89,6 +92,13 @@ class _Counted:
         maps = (i for i in _functorch.get_interpreter_stack() or () if i.key().name == "Vmap")
         self.points += math.prod(_functorch.CVmapInterpreterPtr(i).batchSize() for i in maps)
         self.model(*args)
+
+    def counting(self, replay: Callable[..., Any]) -> Callable[..., Any]:
+        def counted(function: RecordedFunction, x: torch.Tensor, *others: Any) -> Any:
+            self.points += len(x)
+            return replay(function, x, *others)
+
+        return counted
 
 
 def _compare(runs: pd.DataFrame, saved: pd.DataFrame) -> pd.DataFrame:

@@ -20,11 +20,11 @@ from ..gaussian.corrections import (
     diagonal_dominance,
     positive_definite,
 )
+from ..gaussian.derivatives import slope
 from ..gaussian.estimate import Estimate
 from ..gaussian.families import DiagonalGaussian, FullGaussian, Gaussian, identity_like
 from ..gaussian.svec import SQRT2
 from ..model.density import Density
-from ..model.hessians import slope
 from .family import EstimateAt
 
 # The basis is renewed once a row of the whitened information is this far from the identity's.

@@ -6,8 +6,8 @@ import torch
 
 from .. import budget
 from ..approx.posterior import Posterior
-from ..gaussian.draws import SUMMARY_DRAWS
-from ..gaussian.families import Gaussian
+from ..gaussian.draws import SUMMARY_DRAWS, standard_normal
+from ..gaussian.families import FullGaussian, Gaussian
 from ..infer.descent import PaidRuns
 from ..model.density import Density
 from ..model.joint import Joint
@@ -48,8 +48,13 @@ class Check:
     def _findings(self, posterior: Posterior, comparison: Comparison, work: int) -> Findings:
         """The search for modes needs gradients. With simulators, the fit has made its own."""
         locals_, other = posterior.local_fit(), self.paid.rival and OtherMode(*self.paid.rival)
-        if not (self.joint.layout.calls or self.paid.last_batch or locals_.other_mode):
-            density = posterior.marginal(self.joint)
+        density = posterior.marginal(self.joint)
+        if not (
+            self.joint.layout.calls
+            or self.paid.last_batch
+            or locals_.other_mode
+            or density.is_concave
+        ):
             other = heaviest_other_mode(density, posterior.gaussian, self.origin, work)
         return Findings(comparison, other, locals_, self.is_misfit)
 
@@ -61,7 +66,9 @@ class Check:
         if (density := self.free_density(posterior)) is None:
             return self._on_last_batch(posterior)
         room = max(density.plan.affordable(budget.THOROUGH_WORK, num_draws), 256)
-        return self._on_new_draws(posterior, density, min(num_draws, room))
+        comparison = self._on_new_draws(posterior, density, min(num_draws, room))
+        comparison.is_plain = self._if_plainly_gaussian(posterior, density) is not None
+        return comparison
 
     def _compare_quickly(self, posterior: Posterior, ledger: Ledger) -> Comparison:
         """On ever more draws, until the answer is clear or they cost too much."""
@@ -70,6 +77,8 @@ class Check:
         if self.paid.last_batch is not None:
             return self._on_spare_runs(posterior, density, ledger)
         count = max(density.plan.affordable(budget.STEP_WORK, 1024), FEWEST_DRAWS)
+        if count < FEW_DRAWS and (plain := self._if_plainly_gaussian(posterior, density)):
+            return Comparison(posterior, self.joint, plain, plain, self.tolerance, is_plain=True)
         while not (comparison := self._on_new_draws(posterior, density, count)).is_clear:
             most = max(density.plan.affordable(budget.STAGE_WORK, SUMMARY_DRAWS), FEW_DRAWS)
             if count >= most:
@@ -81,6 +90,23 @@ class Check:
         q = posterior.gaussian
         own, wide = weigh(density, q, count), weigh_widely(density, q, count)
         return Comparison(posterior, self.joint, own, wide, self.tolerance)
+
+    def _if_plainly_gaussian(self, posterior: Posterior, density: Density) -> Weighted | None:
+        """A few draws, if their gradients show that no mean or sd can be far off.
+
+        A concave log density hides nothing in its tails. Along any direction, the error in a moment
+        is then about half the mean square by which its slope differs from the Gaussian's. Unlike
+        importance weights, that does not add up over hundreds of dimensions.
+        """
+        if not (density.is_concave and isinstance(q := posterior.gaussian, FullGaussian)):
+            return None
+        z = standard_normal(density.plan.pilot_size, q.loc)
+        values, gradients, _ = density.evaluate(q.unwhiten(z))
+        excess = q.pull(gradients) + z
+        along = torch.cat([excess, excess @ q.factor.T / q.sd], 1)
+        if not (values.isfinite().all() and along.square().mean(0).max() < self.tolerance):
+            return None
+        return Weighted(z, values - q.log_density(z), torch.zeros_like(values))
 
     def _on_spare_runs(self, posterior: Posterior, density: Density, ledger: Ledger) -> Comparison:
         """A model without gradients may be slow, so its check costs at most half of its fit."""

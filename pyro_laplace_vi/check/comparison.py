@@ -16,8 +16,17 @@ class Comparison:
     """`own` are draws from the guide, and `wide` reach its tails better if that costs no runs."""
 
     def __init__(
-        self, posterior: Posterior, joint: Joint, own: Weighted, wide: Weighted, tolerance: float
+        self,
+        posterior: Posterior,
+        joint: Joint,
+        own: Weighted,
+        wide: Weighted,
+        tolerance: float,
+        *,
+        is_plain: bool = False,
     ) -> None:
+        self.is_plain = is_plain
+        """Whether gradients have shown the Gaussian to be right, whatever the weights say."""
         self.tolerance, self.max_shift = tolerance, WARNING_SHARE * tolerance
         self.posterior, self.joint, self.own, self.wide = posterior, joint, own, wide
         self.count = len(own.z)

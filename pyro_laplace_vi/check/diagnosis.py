@@ -20,6 +20,7 @@ MAX_LOCAL_SHIFT = 1.5
 # rough figure, so it may reach this many tolerances.
 MAX_GAP = 2.0
 
+_GOOD = "The guide is a good match to the posterior."
 _RESAMPLE = "Pass resample=True to sample and summary, which corrects all but the far tails."
 _NUTS = "hand the fit to NUTS with NeuTraReparam(result.guide)"
 
@@ -97,6 +98,8 @@ def judge(findings: Findings, converged: bool, message: str) -> Diagnosis:
             "better mode, or the model does not suit the data: try another seed or init_loc_fn, "
             "and check the solver and the noise level."
         )
+    elif comparison.is_plain:
+        adequate, finding = True, _GOOD
     elif count < FEW_DRAWS and ess < 0.8 * count:
         adequate = None
         more = "diagnose(num_runs=200)" if comparison.joint.layout.calls else "diagnose()"
@@ -116,7 +119,7 @@ def judge(findings: Findings, converged: bool, message: str) -> Diagnosis:
         finding = "The locals are far from Gaussian given the globals. "
         finding += _RESAMPLE if locals_.can_resample else f"Reparameterise them, or {_NUTS}."
     else:
-        adequate, finding = True, "The guide is a good match to the posterior."
+        adequate, finding = True, _GOOD
         if k > MAX_PARETO_K:
             finding += " Pareto k is high, but the weights hardly change any mean or sd."
     return Diagnosis(

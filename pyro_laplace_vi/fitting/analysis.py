@@ -17,6 +17,7 @@ from ..model.inspection import inspect
 from ..model.joint import Joint
 from ..model.layout import Layout
 from ..model.program import Program
+from ..model.recorded import recorded
 from ..pyro_api import store
 from ..pyro_api.guides.base import BaseGuide
 from ..pyro_api.guides.gaussian import MAX_DENSE_DIM, AutoFullCovariance, AutoMeanField
@@ -49,6 +50,7 @@ def analyse(program: Program, guide: BaseGuide | None, *, may_nest: bool) -> Ana
             program, start, joint = _examine_or_convert(program, guide)
         except OutOfRuns:
             raise SimulatorError("max_runs is too small even to set the model up.") from None
+    joint = recorded(joint)
     reason, is_smooth = "as given", _is_smooth(joint, start)
     if guide is None:
         guide, reason = _choose(joint, start, program, may_nest and is_smooth)

@@ -64,7 +64,7 @@ class Checkpoint(StoredRuns):
 
     def resume(self, problem: Problem, history: History) -> Problem:
         """Check that the folder is this model's, and say where the fit now starts."""
-        model, joint = self.manifest["model"], problem.joint
+        model, joint = self.manifest["model"], problem.joint.plain
         if model and has_other_coordinates(model, joint):
             self.start_over()
             self.has_stray_runs = True

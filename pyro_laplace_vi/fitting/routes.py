@@ -14,11 +14,13 @@ from ..infer.estimators.base import Estimator
 from ..infer.estimators.multifidelity import MultifidelityEstimator
 from ..infer.estimators.pathwise import PathwiseEstimator
 from ..infer.estimators.score import ScoreEstimator
+from ..infer.objective import Objective, State
 from ..infer.start import find_start, prior_gaussian
 from ..infer.status import Status
 from ..infer.step import NEWTON, QUASI_NEWTON, Optimiser, Stepper
 from ..infer.stopping import FixedDraws, FreshDraws, StoppingRule
 from ..model.gradient_check import wrong_gradients
+from ..model.joint import Joint
 from ..pyro_api.optimizer_base import NaturalOptimizer
 from ..pyro_api.optimizers import NaturalGradient, NaturalQuasiNewton
 from ..pyro_api.stock_step import StockStep
@@ -120,10 +122,25 @@ def _pathwise(
     rule: StoppingRule = FreshDraws(estimator, problem.tolerance, share)
     if not estimator.resample:
         # The draws that test the answer also refine it, so a cheap model gets more of them.
-        count = plan.affordable(budget.STEP_WORK + plan.overhead, 2 ** min(8 + q.dim, 14))
-        rule = FixedDraws(estimator, problem.tolerance, share, count)
+        count = plan.affordable(budget.STEP_WORK + plan.overhead, 2 ** min(8 + q.dim, 11))
+        rule = FixedDraws(
+            estimator, problem.tolerance, share, count, is_concave=problem.joint.is_concave
+        )
     optimiser = _optimiser(problem, start, NEWTON if estimator.resample else QUASI_NEWTON)
-    return descend(start, problem.joint, rule, optimiser, problem.start.gaussian)
+    if is_fixed and plan.is_costly and plan.pilot_size < particles:
+        yield from _if_already_there(start, problem.joint, plan.pilot_size, rule.bound)
+    yield from descend(start, problem.joint, rule, optimiser, problem.start.gaussian)
+
+
+def _if_already_there(start: Posterior, joint: Joint, count: int, bound: float) -> Iterator[Report]:
+    """On large data the start is often the answer, which a few draws can show."""
+    density = start.marginal(joint)
+    objective = Objective(density, PathwiseEstimator(count, resample=False))
+    estimate = objective.begin_step(State(start.family, density.param_values()))[1].estimate
+    if (remaining := estimate.step_size(estimate.gradient)) < bound:
+        yield Report(
+            start, estimate.elbo, estimate.elbo_se, 0.0, remaining, count, Status.CONVERGED
+        )
 
 
 def _by_values(

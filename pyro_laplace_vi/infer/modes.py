@@ -80,9 +80,11 @@ def find_modes(density: Density, points: Tensor, *, gradients: bool, every: bool
     idle = torch.zeros_like(best)
     ends: list[Mode] = []
     path: list[Mode] = []
-    patience = PATIENCE
+    patience, last = PATIENCE, None
+    saves_points = gradients and density.plan.is_costly
     for iteration in range(MAX_ITERATIONS):
-        value, slope, hessian = measure(density, x, root)
+        secant = _by_secant(density, x, root, *last) if last is not None else None
+        value, slope, hessian = secant or measure(density, x, root)
         change, curvature, settled = _whitening(hessian)
         root, slope = root @ change, (slope[:, None] @ change)[:, 0]
         here = _Climbs(x, root, value)
@@ -90,7 +92,13 @@ def find_modes(density: Density, points: Tensor, *, gradients: bool, every: bool
         gain = (slope * step).sum(-1) / 2
         # On a saddle the slope vanishes, and the way on is along the negative curvature.
         step = step + (curvature < 0) * torch.ones_like(step).copysign(slope)
-        converged = settled & value.isfinite() & (gain < GAIN_TOLERANCE) & (curvature > 0).all(-1)
+        converged = (
+            (secant is None)
+            & settled
+            & value.isfinite()
+            & (gain < GAIN_TOLERANCE)
+            & (curvature > 0).all(-1)
+        )
         evidence = value + torch.linalg.slogdet(root).logabsdet
         rising = (evidence > best) & (gain > GAIN_TOLERANCE)
         idle, best = torch.where(rising, 0, idle + 1), best.maximum(evidence)
@@ -105,8 +113,11 @@ def find_modes(density: Density, points: Tensor, *, gradients: bool, every: bool
             summit = -torch.inf if patience else torch.inf
         if not (going & (value > summit + 1)).any():
             break
-        x = _search(density, here.select(going), step[going])
+        x, lengths = _search(density, here.select(going), step[going], gain[going])
         root, best, idle = root[going], best[going], idle[going]
+        # While Newton's steps are about right, the last Hessian needs only an update.
+        is_regular = saves_points and (lengths.log2().abs() <= 1).all() and (curvature > 0).all()
+        last = (lengths[:, None] * step[going], slope[going]) if is_regular else None
     path.append(here.mode(value.argmax()))
     modes: list[Mode] = []
     for end in sorted(ends, key=lambda end: -end.log_joint):
@@ -117,6 +128,11 @@ def find_modes(density: Density, points: Tensor, *, gradients: bool, every: bool
 
 def _by_gradients(density: Density, x: Tensor, root: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each climb's value, whitened gradient and whitened curvature, from d + 1 gradients."""
+    if density.plan.is_costly and (predictors := density.linear_predictors) is not None:
+        parts = zip(*(predictors.information(point, graph=False) for point in x))
+        value, gradient, information = map(torch.stack, parts)
+        hessian = _mended(root.mT @ information @ root, value[:, None].expand_as(x))
+        return value.nan_to_num(-torch.inf), (gradient.nan_to_num()[:, None] @ root)[:, 0], hessian
 
     def value_and_gradient(points: Tensor) -> Tensor:
         values, gradients, _ = density.evaluate(points)
@@ -140,6 +156,24 @@ def _by_values(density: Density, x: Tensor, root: Tensor) -> tuple[Tensor, Tenso
     hessian[:, rows, cols] = hessian[:, cols, rows] = mixed
     slope = (along.first / VALUE_PROBE).nan_to_num(0.0, 0.0, 0.0)
     return centre[:, 0], slope, _mended(hessian / VALUE_PROBE**2, ahead + behind)
+
+
+def _by_secant(
+    density: Density, x: Tensor, root: Tensor, step: Tensor, last_slope: Tensor
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The same from one gradient, by the BFGS update of the identity along the last step.
+
+    None if that fails, or once the mode is near, where the Hessian itself is wanted.
+    """
+    values, gradients, _ = density.evaluate(x)
+    slope = (gradients[:, None] @ root)[:, 0]
+    fall = last_slope - slope
+    stiffness = (step * fall).sum(-1, keepdim=True)
+    if not ((stiffness > 0).all() and (slope.square().sum(-1) / 2 > GAIN_TOLERANCE).all()):
+        return None
+    gained, lost = fall / stiffness.sqrt(), step / step.norm(dim=-1, keepdim=True)
+    update = gained[:, None] * gained[..., None] - lost[:, None] * lost[..., None]
+    return values, slope, torch.eye(x.shape[1]).to(x) + update
 
 
 def _mended(hessian: Tensor, probed: Tensor) -> Tensor:
@@ -172,18 +206,23 @@ def _whitening(hessian: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return change, curvature, settled
 
 
-def _search(density: Density, here: _Climbs, step: Tensor) -> Tensor:
+def _search(density: Density, here: _Climbs, step: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
     """The best of several lengths of each climb's step, tried in one batch if that is cheap."""
     lengths = step.new_tensor(STEP_LENGTHS)[:, None]
     move = step[:, None] @ here.root.mT
     room = MAX_LOG_STEP / (move * density.layout.constrained(move)).abs().amax(-1, keepdim=True)
-    trials = here.loc[:, None] + (lengths * room.clamp(max=1)).minimum(room) * move
+    lengths = (lengths * room.clamp(max=1)).minimum(room)
+    trials = here.loc[:, None] + lengths * move
     is_costly = len(trials) * density.plan.work > density.plan.overhead
     values = here.loc.new_zeros(len(trials), 0)
-    for part in trials.tensor_split([3] if is_costly else [], 1):
+    for part in trials.tensor_split([1, 3] if is_costly else [], 1):
         values = torch.cat([values, density.log_joint(part.flatten(0, 1)).view(len(part), -1)], 1)
-        if (values.argmax(1) == 0).all() and (values[:, 0] > here.log_joint).all():
+        (best, index), is_first = values.max(1), values.shape[1] == 1
+        # The whole step is enough if it rose as foreseen. Later, any that beats the doubled one is.
+        is_enough = (best - here.log_joint - gain).abs() < gain / 4 if is_first else index != 1
+        if (is_enough & (best > here.log_joint)).all():
             break
-    value, index = values.max(1)
-    better = (value > here.log_joint)[:, None]
-    return torch.where(better, trials[torch.arange(len(trials)), index], here.loc)
+    climbs, better = torch.arange(len(trials)), best > here.log_joint
+    return trials[climbs, index].where(better[:, None], here.loc), lengths[
+        climbs, index, 0
+    ] * better

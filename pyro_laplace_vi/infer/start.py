@@ -43,6 +43,8 @@ def find_start(
         if not modes and family is not FullGaussian:  # It would sit on a ridge without noticing.
             last = path[-1].gaussian
             require_bounded(last, last.factor.diagonal().maximum(last.loc.abs().clamp(max=1)))
+        if modes and density.is_concave and density.plan.is_costly:
+            return in_family(modes[0])  # So much data leave no doubt that is worth the draws.
         if modes and all(place.log_joint < modes[0].log_joint + 1 for place in path):
             elbo, best = _elbos(density, [mode.gaussian for mode in modes], z).max(0)
             if elbo > modes[best].log_mass - MAX_SHORTFALL - 0.01 * initial.dim:
@@ -79,6 +81,10 @@ def _starting_points(density: Density, loc: Tensor, explore: bool, gradients: bo
 
     if not explore and heights(loc[None]).isfinite():
         return loc[None]
+    if density.is_concave:  # Any start leads to the mode.
+        points = torch.stack([loc, torch.zeros_like(loc)])
+        if (values := density.log_joint(points)).isfinite().any():
+            return points[values.argmax()][None]
     # Priors can be far wider than anything the likelihood allows, and predictors can be in any
     # units. So mix the initial point with zero, site by site, and add noise of many sizes.
     radii = loc.new_tensor([2.0] * 6 + [0.5] * 4 + [1e-1, 1e-2, 1e-3, 1e-5, 1e-7, 1e-9])

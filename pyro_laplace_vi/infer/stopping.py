@@ -78,10 +78,16 @@ class FixedDraws(StoppingRule):
     """Optimise on one set of draws, then test the answer on another."""
 
     def __init__(
-        self, estimator: Estimator, tolerance: float, share: float, test_particles: int
+        self,
+        estimator: Estimator,
+        tolerance: float,
+        share: float,
+        test_particles: int,
+        *,
+        is_concave: bool,
     ) -> None:
         super().__init__(estimator, tolerance, share)
-        self.test_particles = test_particles
+        self.test_particles, self.is_concave = test_particles, is_concave
         self.testing = False
         self.elbos: list[float] = []
         self.dead_ends = 0
@@ -107,9 +113,10 @@ class FixedDraws(StoppingRule):
         # Gains far below the noise of these draws only fit that noise.
         gain = max(self.elbos[-5:]) - max(self.elbos[:-5], default=-math.inf)
         stuck = not gain > max(settled**2, estimate.elbo_se / 20) and len(self.elbos) > 5
-        # Only a posterior that is far from Gaussian can hide a slow direction.
+        # Only a posterior that is far from Gaussian can hide a slow direction, and no concave one.
         spread = estimate.elbo_se * (self.estimator.num_particles / 2) ** 0.5
         settled /= 5 if spread > NEARLY_GAUSSIAN else 1
+        settled = self.tolerance if self.is_concave else settled
         if self.remaining < settled or stuck or (blocked and len(self.elbos) > 2):
             self.dead_ends = (
                 self.dead_ends + 1 if blocked and self.remaining > self.tolerance else 0

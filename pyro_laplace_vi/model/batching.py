@@ -1,9 +1,10 @@
 """Applying a function that runs a model to many points at once."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import pyro.distributions as dist
@@ -35,13 +36,20 @@ class Batcher:
     def __reduce__(self) -> tuple[Any, ...]:
         return Batcher, (self.vectorised, self.promote, self.batch_buffers, self.last_resort)
 
+    def call(self, fn: Callable[[Tensor], T], point: Tensor) -> T:
+        """Run the function on one point."""
+        with _as_for_batches():
+            return self._promoted(fn, point)
+
+    def _promoted(self, fn: Callable[[Tensor], T], point: Tensor) -> T:
+        if not self.promote:
+            return fn(point)
+        anchor = point if self.batch_buffers else None
+        with Promotion(self.copies, anchor, hides_float32=self.last_resort):
+            return fn(point)
+
     def map(self, fn: Callable[[Tensor], Any], x: Tensor, randomness: str = "same") -> Any:
-        def promoted(point: Tensor) -> Any:
-            if not self.promote:
-                return fn(point)
-            anchor = point if self.batch_buffers else None
-            with Promotion(self.copies, anchor, hides_float32=self.last_resort):
-                return fn(point)
+        promoted = partial(self._promoted, fn)
 
         @torch.enable_grad()  # The model may call autograd itself, which vmap does not allow.
         def looped(point: Tensor) -> Any:
@@ -52,18 +60,21 @@ class Batcher:
 
         keeps_graph, ledger = torch.is_grad_enabled(), current_ledger()
         ledger.reserve_evaluations(len(x))
-        with ExitStack() as stack:
-            stack.enter_context(default_float64())
-            # Validation would raise for all points at once. `validity` covers what it would find.
-            stack.enter_context(dist.util.validation_enabled(False))
-            stack.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", "There is a performance drop|Converting a tensor")
+        with _as_for_batches():
             if not self.vectorised:
                 return tree_map(lambda *rows: torch.stack(rows), *map(looped, x))
             ledger.count_evaluations(1)  # If vmap refuses the model, that is all that it cost.
             values = torch.vmap(promoted, randomness=randomness)(x)
             ledger.count_evaluations(len(x) - 1)
             return values
+
+
+@contextmanager
+def _as_for_batches() -> Iterator[None]:
+    # Validation would raise for all points at once. `validity` covers what it would find.
+    with default_float64(), dist.util.validation_enabled(False), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop|Converting a tensor")
+        yield
 
 
 def first_that_works(attempt: Callable[[Batcher], T]) -> tuple[Batcher, T]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError, ModelError
+from ..recording.linear_predictors import LinearPredictors
 from .batching import NUMERICAL_ERRORS
 from .layout import Layout
 from .plan import Plan
@@ -25,6 +26,15 @@ class Evaluation(NamedTuple):
     """Zero wherever the value is minus infinity."""
     param_gradient: Tensor
     """The gradient by the model's params, flattened, joined, and summed with the weights."""
+
+    def where_finite(self) -> "Evaluation":
+        """With no density wherever a value or a gradient is not finite."""
+        totals = self.values + self.gradients.sum(-1)
+        if math.isfinite(totals.sum()):
+            return self
+        valid = totals.isfinite()
+        values = self.values.where(valid, -torch.inf)
+        return self._replace(values=values, gradients=self.gradients.where(valid[:, None], 0.0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +61,16 @@ class Density(ABC):
     @property
     def has_gradients(self) -> bool:
         return self.plan.accepts_gradients
+
+    @property
+    def is_concave(self) -> bool:
+        """Whether it is known to be smooth and concave, which spares a search and a test."""
+        return False
+
+    @property
+    def linear_predictors(self) -> LinearPredictors | None:
+        """A cheap way to the Hessian, if there is one."""
+        return None
 
     @property
     def whitened_params(self) -> Collection[str]:
@@ -91,6 +111,13 @@ class Density(ABC):
         with torch.enable_grad():
             return self._in_chunks(on, x, self.layout.dim)
 
+    def linearised(self, x: Tensor) -> Tensor:
+        """The same as `traced`, with a graph that may be right only to first order."""
+        if self.params or not (x.requires_grad and torch.is_grad_enabled()):
+            return self.traced(x)
+        values, gradients, _ = self.evaluate(x)
+        return values + ((x - x.detach()) * gradients).sum(-1)
+
     def values_and_param_gradient(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The log joint at each row, and the gradient of its mean by the model's params."""
         if not self.params:
@@ -117,16 +144,13 @@ class Density(ABC):
         else:
             gradients, *rest = map(torch.zeros_like, leaves)
         param_gradient = torch.cat([x.new_zeros(0), *(part.flatten() for part in rest)])
-        values, gradients = values.detach(), gradients[:, : self.layout.dim] / weights[:, None]
-        valid = (values + gradients.sum(-1)).isfinite()
-        if not valid.all():
-            values = torch.where(valid, values, -torch.inf)
-            gradients = torch.where(valid[:, None], gradients, 0.0)
-            if rest and valid.any():
+        gradients = gradients[:, : self.layout.dim] / weights[:, None]
+        found = Evaluation(values.detach(), gradients, param_gradient).where_finite()
+        if rest and not (valid := found.values.isfinite()).all():
+            param_gradient = torch.zeros_like(param_gradient)
+            if valid.any():
                 param_gradient = self._with_gradients(x[valid], weights[valid]).param_gradient
-            elif rest:
-                param_gradient = torch.zeros_like(param_gradient)
-        return Evaluation(values, gradients, param_gradient)
+        return found._replace(param_gradient=param_gradient)
 
     def _in_chunks(self, fn: Callable[[slice], Evaluation], x: Tensor, width: int) -> Evaluation:
         """A point at which the model raises has no density. `width` is that of the gradients."""
@@ -145,6 +169,8 @@ class Density(ABC):
                 if (middle := (start + stop) // 2) > start:
                     pending += [(middle, stop), (start, middle)]
                 continue
+            if stop - start == len(x):
+                return part
             values[start:stop], gradients[start:stop] = part.values, part.gradients
             param_gradient = part.param_gradient + (param_gradient if len(param_gradient) else 0)
             del part

@@ -7,20 +7,13 @@ import torch
 from torch import Tensor
 
 from .. import budget
+from ..gaussian.derivatives import slope
 from ..gaussian.differences import differences
 from ..gaussian.families import Gaussian
 from ..seeding import seeded
 from .batching import Batcher
 from .density import Density
 from .gradient_check import has_true_gradients
-
-
-def slope(value: Tensor, x: Tensor, *, graph: bool) -> Tensor:
-    """The gradient of a scalar by `x`, which is zero if it does not depend on it."""
-    if not value.requires_grad:
-        return torch.zeros_like(x)
-    options = {"create_graph": graph, "retain_graph": True, "materialize_grads": True}
-    return torch.autograd.grad(value, x, **options)[0]  # type: ignore[call-overload]
 
 
 def hessian_products(density: Density, x: Tensor, vectors: Tensor) -> Tensor:

@@ -59,6 +59,8 @@ class Information:
         matrix = None
         if len(x) * density.plan.work > density.plan.overhead:
             matrix = self._if_sparse(density, x, basis)
+        if matrix is None and (predictors := density.linear_predictors) is not None:
+            matrix = -basis.T @ predictors.information(x, graph=torch.is_grad_enabled())[2] @ basis
         if matrix is None:
             matrix = hessian_products(density, x, basis.T) @ basis
         return -(matrix + matrix.T) / 2

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import SimulatorError
+from ..gaussian.derivatives import block_derivatives
 from ..seeding import seeded
 from ..simulators.signature import Signature
 from ..simulators.simulator import Simulator
@@ -77,6 +78,19 @@ class Joint(Density):
     def has_gaps(self) -> bool:
         return any(map(has_gaps, self.program.inputs()))
 
+    @property
+    def plain(self) -> "Joint":
+        """The form that runs the model itself at every call."""
+        return self
+
+    def is_current(self, x: Tensor) -> bool:
+        """Whether it gives the model's own value near `x`, whatever has changed since."""
+        return True
+
+    def with_arguments(self, program: Program) -> "Joint":
+        """The same model, called with other data of the same shapes."""
+        return replace(self, program=program)
+
     def with_seed(self, seed: int) -> Self:
         return replace(self, seed=seed)
 
@@ -99,8 +113,19 @@ class Joint(Density):
 
     def traced(self, x: Tensor) -> Tensor:
         x = self.solved(x)
-        values = self._map(lambda point: log_joint(self._replay(point).run(self.program)), x)
+        values = self._map(self.at_point, x)
         return values + x[:, -1] if self.layout.calls else values
+
+    @torch.enable_grad()
+    def block_derivatives(self, x: Tensor, index: Tensor) -> Sequence[Tensor]:
+        """At each row, the gradient and the information of each block of coordinates."""
+        x = x.detach().requires_grad_()
+        gradient, information = block_derivatives(self.traced(x).sum(), x, index, graph=False)
+        return gradient.detach(), information
+
+    def at_point(self, point: Tensor) -> Tensor:
+        """One run of the model, as a batcher makes it."""
+        return log_joint(self._replay(point).run(self.program))
 
     def terms(self, x: Tensor) -> Tensor:
         """The elementwise terms that add up to `traced`."""

@@ -116,6 +116,8 @@ def _log_prob(fn: Any, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return sum_rightmost(_log_prob(fn.base_dist, value), fn.reinterpreted_batch_ndims)
     if type(fn) is dist.MixtureSameFamily:
         return _mixture_log_prob(fn, value)
+    if type(fn) is dist.Bernoulli:  # A sum of its first term needs no pass over the rows.
+        return value * fn.logits - softplus(fn.logits, threshold=40)
     if type(fn) is dist.Binomial:
         return _binomial_log_prob(fn, value)
     return fn.log_prob(value, *args, **kwargs)

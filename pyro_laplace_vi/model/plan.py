@@ -36,9 +36,26 @@ class Plan:
     subsampled: tuple[str, ...]
     """The plates that cover only some of their rows."""
 
+    @property
+    def is_costly(self) -> bool:
+        """Whether a batch costs about as much as its points would one by one, as on large data."""
+        return self.work > self.overhead
+
+    @property
+    def pilot_size(self) -> int:
+        """Enough draws to show that a costly posterior is Gaussian, if it plainly is."""
+        return max(self.affordable(2 * budget.STAGE_WORK, 64), 16)
+
     def affordable(self, work: int, most: int) -> int:
         """The largest power of two of points that stays within `work`."""
         return min(2 ** (work // self.work).bit_length() // 2, most)
+
+
+def chunk_for(work: int, largest: int, shared: int) -> int:
+    """How many points to run at once, from the size of one's largest tensor and of the data."""
+    # Each chunk reads the shared data again, so large data call for larger chunks.
+    chunk = min(max(CACHED_NUMBERS, shared // 2), budget.CHUNK) // largest
+    return max(1, min(chunk, budget.MEMORY // work))
 
 
 def make_plan(program: Program, layout: Layout, x: Tensor) -> tuple[Plan, Replay]:
@@ -83,9 +100,7 @@ def make_plan(program: Program, layout: Layout, x: Tensor) -> tuple[Plan, Replay
         is_random = not all(map(torch.equal, before, random_state()))
     work = max(sum(own) // 2, len(x))
     largest = max([len(x), *(size // 2 for size in own)])
-    # Each chunk reads the shared data again, so large data call for larger chunks.
-    chunk = min(max(CACHED_NUMBERS, max(shared, default=0) // 16), budget.CHUNK) // largest
-    chunk = max(1, min(chunk, budget.MEMORY // work))
+    chunk = chunk_for(work, largest, max(shared, default=0))
     overhead = OPERATION_WORK * (len(own) + TYPICAL_OPERATIONS)
     work = work if batcher.vectorised else work + overhead // 2
     subsampled = tuple(runs[0].subsampled)

@@ -5,7 +5,6 @@ what it was trained on.
 """
 
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from ..errors import ModelError
 from ..model.joint import Joint
 from ..model.layout import Layout
 from ..model.program import Model, Program
+from ..model.recorded import recorded
 from . import store
 
 
@@ -62,7 +62,7 @@ class _Call(NamedTuple):
 
 
 class TrainingData:
-    """The latest training call, as a density.
+    """The latest training call, as a density. One that is repeated gets recorded.
 
     Scoring held-out data looks just like a training call. So new data are on trial until the
     guide's mean has moved, and `settle` goes back to the old ones if it has not.
@@ -72,6 +72,7 @@ class TrainingData:
         self._call: _Call | None = None
         self._before_trial: tuple[Tensor, _Call] | None = None
         self._whole: tuple[Joint, Joint | None] | None = None
+        self._plain_calls = 0
         self._rows_vary = False
         """Whether the rows given as `subsample` are minibatches, and not one training set."""
 
@@ -86,7 +87,6 @@ class TrainingData:
     def see(self, program: Program, layout: Layout, x: Tensor, mean: Tensor | None) -> Joint:
         """The density for a call: the same object as last time, if the call is the same."""
         last, joint = self._call, self._joint_for(program, layout, x)
-        joint.plan.batcher.copies.clear()
         if last is None or mean is None:
             self._call, self._before_trial = _Call(program, joint, False), None
             return joint
@@ -103,11 +103,19 @@ class TrainingData:
         last = self._call
         if last is None or not last.reads_the_same(program):
             return Joint.of(program, layout, x)
-        if program.is_same_data(last.program):
-            return last.joint
-        if program.has_same_shapes(last.program) and not (layout.calls or last.joint.given_rows):
-            return replace(last.joint, program=program)
-        return Joint.of(program, layout, x)
+        is_same, joint = program.is_same_data(last.program), last.joint
+        if not is_same:
+            if not program.has_same_shapes(last.program) or layout.calls or joint.given_rows:
+                return Joint.of(program, layout, x)
+            joint = joint.with_arguments(program)
+        joint.plan.batcher.copies.clear()
+        if joint.plain is not joint and joint.is_current(x):
+            return joint
+        # A model that cannot be recorded, or that keeps changing, is tried ever more rarely.
+        self._plain_calls += 1
+        if self._plain_calls.bit_count() == 1:
+            return recorded(joint.plain, data_vary=not is_same)
+        return joint.plain
 
     def see_unless_predicting(
         self, program: Program, layout: Layout, x: Tensor, mean: Tensor | None

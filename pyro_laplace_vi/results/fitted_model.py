@@ -29,7 +29,7 @@ class FittedModel:
     def of(cls, joint: Joint, description: dict[str, Any] | None) -> Self:
         entries = {name: entry for name in joint.params if (entry := store.stored(name))}
         versions = [simulator.version for simulator in joint.simulators]
-        return cls(joint, entries, joint.param_values(), description, versions)
+        return cls(joint.plain, entries, joint.param_values(), description, versions)
 
     @contextmanager
     def in_place(self) -> Iterator[None]:

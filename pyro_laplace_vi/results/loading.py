@@ -83,7 +83,7 @@ def load(
                 f"{path} was fitted with version {version!r} of simulator {simulator.name!r}, not "
                 f"{simulator.version!r}. Fit again, or pass a Simulator of that version."
             )
-    difference, origin = matches(saved["model"], joint), guide.read().gaussian
+    difference, origin = matches(saved["model"], joint.plain), guide.read().gaussian
     if difference is not None or not is_same_guide(saved["values"], guide):
         raise CheckpointError(f"{path} is from another fit: {difference or 'its guide differs'}.")
     guide.load_values(saved["values"])

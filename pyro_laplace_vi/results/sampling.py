@@ -28,7 +28,7 @@ def draw_sites(
 ) -> dict[str, Tensor]:
     """`points`, if given, is filled with the flat unconstrained draws."""
     names = [names] if isinstance(names, str) else list(names)
-    joint, layout = check.joint, check.joint.layout
+    joint, layout = check.joint.plain, check.joint.layout
     _check_request(layout, count, names)
     corrected = _corrected(posterior, check, count) if resample else None
     draws: dict[str, Tensor] = {}

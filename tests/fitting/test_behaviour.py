@@ -25,7 +25,7 @@ from tests.models import (
 
 def skewed():
     rate = pyro.sample("rate", dist.Gamma(1.0, 1.0).expand([2]).to_event(1))
-    pyro.deterministic("total", rate.sum())
+    return pyro.deterministic("total", rate.sum())
 
 
 @poor_fit
@@ -111,7 +111,7 @@ def test_a_callback_sees_every_step_and_can_stop_the_fit():
     assert (stopped.status, len(stopped.history)) == (Status.STOPPED, 2)
 
 
-@pytest.mark.parametrize("runs", [4, 8, 10, 11])
+@pytest.mark.parametrize("runs", [60, 200, 1500])
 @poor_fit
 def test_an_interrupt_keeps_the_last_good_state(runs):
     calls = iter(range(10**6))
@@ -119,7 +119,8 @@ def test_an_interrupt_keeps_the_last_good_state(runs):
     def model():
         if next(calls) == runs:
             raise KeyboardInterrupt
-        skewed()
+        if skewed() > 1e9:  # A model that branches on a latent is not recorded.
+            pyro.factor("never", torch.tensor(0.0))
 
     with pytest.warns(ConvergenceWarning, match="interrupted"):
         result = fit(model)

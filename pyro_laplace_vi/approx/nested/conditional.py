@@ -4,7 +4,7 @@ The log joint is a sum over blocks. So one gradient serves them all, k Hessian p
 k x k block, and one small quadrature rule, applied to all blocks at once, integrates each of them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
@@ -14,9 +14,10 @@ from torch import Tensor
 
 from ...gaussian.arrowhead import Arrowhead, compose, corrected_factor, times
 from ...gaussian.corrections import covariance_factor, positive_definite
+from ...gaussian.derivatives import block_derivatives, slope
 from ...gaussian.draws import gauss_hermite, quadrature
 from ...gaussian.newton import newton
-from ...model.hessians import hessian_products, slope
+from ...model.hessians import hessian_products
 from ...model.joint import Joint
 from ...seeding import seeded
 from .attribution import Attribution, find_owners
@@ -89,7 +90,9 @@ class Conditional:
             z = 2 * torch.randn(2, *self.start.shape).to(loc)
         gradient = self._gradient(globals_.expand(2, -1), loc + times(factor, z))
         squares = (z.square().sum(-1, keepdim=True) / 4).clamp(min=1)
-        self.nonlinearity = float(((times(factor.mT, gradient) + z) / squares).abs().max())
+        self.nonlinearity = float(
+            ((times(factor.mT, gradient) + z) / squares).abs().nan_to_num(torch.inf).max()
+        )
         if (loc + factor.sum(-1)).isfinite().all():
             self.start, self.reach = loc[0], 4 * factor[0].norm(dim=(-2, -1))[:, None]
 
@@ -129,7 +132,9 @@ class Conditional:
         if not self.recipe.refine:
             loc = self._mode(globals_, iterations)
             with torch.enable_grad():
-                information = self._derivatives(globals_, loc, graph=True)[1]
+                information = block_derivatives(
+                    *self._traced(globals_, loc), self.blocks.index, graph=True
+                )[1]
             return Locals(loc, corrected_factor(self._of_noisy(information), psi))
         with torch.no_grad():
             found = self._newton(globals_.detach(), iterations, None)
@@ -162,26 +167,25 @@ class Conditional:
             return self.recipe.mode(self.joint, globals_)
         with torch.no_grad():
             loc, factor = self._newton(globals_.detach(), iterations, MODE_TOLERANCE)
-        # One more step goes nowhere, but has the derivative of the mode.
-        gradient = self._gradient(globals_, loc, graph=True)
+        # One more step goes nowhere, but by the implicit function theorem has the mode's slope.
+        with torch.enable_grad():
+            gradient = slope(*self._traced(globals_, loc), graph=True)[:, self.blocks.index]
         return loc + times(factor, times(factor.mT, gradient))
 
-    @torch.enable_grad()
-    def _gradient(self, globals_: Tensor, locals_: Tensor, *, graph: bool = False) -> Tensor:
-        locals_ = locals_ if locals_.requires_grad else locals_.detach().requires_grad_()
-        return slope(
-            self.joint.traced(self.blocks.join(globals_, locals_)).sum(), locals_, graph=graph
-        )
+    def _gradient(self, globals_: Tensor, locals_: Tensor) -> Tensor:
+        """By the locals, and NaN where there is no density."""
+        values, gradients, _ = self.joint.evaluate(self.blocks.join(globals_, locals_))
+        return gradients.where(values.isfinite()[:, None], torch.nan)[:, self.blocks.index]
+
+    def _derivatives(self, globals_: Tensor, locals_: Tensor) -> Sequence[Tensor]:
+        return self.joint.block_derivatives(self.blocks.join(globals_, locals_), self.blocks.index)
 
     @torch.enable_grad()
-    def _derivatives(
-        self, globals_: Tensor, locals_: Tensor, *, graph: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        """The gradient and the information of every block."""
-        locals_ = locals_.clone() if locals_.requires_grad else locals_.clone().requires_grad_()
-        gradient = self._gradient(globals_, locals_, graph=True)
-        rows = [slope(-part.sum(), locals_, graph=graph) for part in gradient.unbind(-1)]
-        return gradient.detach(), torch.stack(rows, -2)
+    def _traced(self, globals_: Tensor, locals_: Tensor) -> tuple[Tensor, Tensor]:
+        """The summed log joint with its graph, and the flat points that it is a function of."""
+        x = self.blocks.join(globals_, locals_)
+        x = x if x.requires_grad else x.requires_grad_()
+        return self.joint.traced(x).sum(), x
 
     def _newton(
         self,

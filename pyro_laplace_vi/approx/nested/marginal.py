@@ -39,6 +39,7 @@ class Marginal(Density):
 
     @staticmethod
     def plan_for(joint: Joint, conditional: Conditional, attribution: Attribution | None) -> Plan:
+        joint = joint if attribution is None else joint.plain  # Its terms are not recorded.
         nodes = len(conditional.rule[0])
         passes = nodes * (2 if conditional.is_quadratic else 8)
         if attribution is not None:
@@ -78,7 +79,7 @@ class Marginal(Density):
             # A table's slopes carry the locals along, so one pair of draws leaves little noise.
             z = (torch.randn_like(found.loc) * noisy)[:, None]
             z, weights = torch.cat([z, -z], 1), weights.new_full((2,), 0.5)
-        values = self.joint.traced(self.conditional.blocks.join(*found.around(globals_, z)))
+        values = self.joint.linearised(self.conditional.blocks.join(*found.around(globals_, z)))
         log_q = -((z.square() + LOG_2PI) * noisy).sum((-2, -1)) / 2
         return (values.view(len(globals_), -1) - log_q) @ weights + log_det(found.factor)
 

@@ -158,7 +158,7 @@ class AutoLaplaceFamily(ComputedGuide, FamilyGuide):
             if not isinstance(plate, pyro.plate):
                 plate = pyro.plate(frame.name, frame.full_size, subsample_size=frame.size)
             indices[frame.name] = plate.indices
-        return replace(joint, minibatch=indices)
+        return replace(joint.plain, minibatch=indices)
 
     def _precision(self) -> Precision:
         return cast(Laplace, self.posterior().family).current[0]

@@ -1,0 +1,1 @@
+"""A function of one point, recorded once and replayed on any number of points."""
