@@ -49,7 +49,7 @@ def heaviest_other_mode(
         return None
     z, _ = quadrature(2 * q.dim + 16, q.loc)
     found: list[tuple[Gaussian, float]] = []
-    for other, _ in find_modes(density, points, gradients=True, every=True).modes:
+    for other, _ in find_modes(density, points, gradients=True, every=True, known=q).modes:
         shift = (other.loc - q.loc) * density.layout.constrained(q.loc)
         if shift.abs().max() < MAX_LOG_DISTANCE and not is_same_mode(q, other):
             ratios = density.log_joint(other.unwhiten(z)) - other.log_density(z)

@@ -24,6 +24,8 @@ class Flow(NamedTuple):
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mapped rows, and the log Jacobian of each."""
+        if not (self.weights.requires_grad or self.weights.any()):
+            return x, x.new_zeros(len(x))
         z = (x - self.centre) / self.unit
         root, log_spreads = torch.hypot(z, torch.ones_like(z)), self._log_spreads(z)
         mapped = (z + self._skew * (root - OFFSET)) * log_spreads.exp()

@@ -71,8 +71,13 @@ def is_same_mode(q: Gaussian, other: Gaussian) -> bool:
     return bool(min(q.whiten(other.loc).norm(), other.whiten(q.loc).norm()) < SAME_MODE)
 
 
-def find_modes(density: Density, points: Tensor, *, gradients: bool, every: bool) -> Ascent:
-    """Climb from each row of `points`, until the highest climb has ended, or `every` one."""
+def find_modes(
+    density: Density, points: Tensor, *, gradients: bool, every: bool, known: Gaussian | None = None
+) -> Ascent:
+    """Climb from each row of `points`, until the highest climb has ended, or `every` one.
+
+    :param known: A mode that is not wanted. A climb that heads into it is dropped.
+    """
     measure = _by_gradients if gradients else _by_values
     eye = torch.eye(points.shape[-1], dtype=points.dtype, device=points.device)
     x, root = points, eye.expand(len(points), -1, -1)
@@ -80,7 +85,7 @@ def find_modes(density: Density, points: Tensor, *, gradients: bool, every: bool
     idle = torch.zeros_like(best)
     ends: list[Mode] = []
     path: list[Mode] = []
-    patience, last = PATIENCE, None
+    patience, last, any_returned = PATIENCE, None, False
     saves_points = gradients and density.plan.is_costly
     for iteration in range(MAX_ITERATIONS):
         secant = _by_secant(density, x, root, *last) if last is not None else None
@@ -108,8 +113,11 @@ def find_modes(density: Density, points: Tensor, *, gradients: bool, every: bool
         ends += [polished.mode(index) for index in converged.nonzero()[:, 0]]
         going = ~converged & (idle < PATIENCE) & value.isfinite()
         summit = max((end.log_joint for end in ends), default=-torch.inf)
+        if known is not None:
+            has_returned = settled & (known.whiten(polished.loc).norm(dim=-1) < SAME_MODE)
+            going, any_returned = going & ~has_returned, any_returned or bool(has_returned.any())
         if every:  # Climbs that lag far behind the first to arrive are not worth the wait.
-            patience -= bool(ends)
+            patience -= bool(ends) or any_returned
             summit = -torch.inf if patience else torch.inf
         if not (going & (value > summit + 1)).any():
             break

@@ -1,7 +1,7 @@
 """The log joint of a Pyro model, as a density."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import NoReturn, Self
 
@@ -166,6 +166,9 @@ class Joint(Density):
     def _replay(self, point: Tensor) -> Replay:
         return Replay(self.layout, point, indices=self.minibatch)
 
+    def _on_its_minibatch(self) -> AbstractContextManager[None]:
+        return seeded(self.seed) if self.plan.is_random else nullcontext()
+
     def _map(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        with seeded(self.seed) if self.plan.is_random else nullcontext():
+        with self._on_its_minibatch():
             return self.plan.batcher.map(fn, x)

@@ -14,7 +14,7 @@ from .. import budget
 from ..gaussian.derivatives import block_derivatives, slope
 from ..recording.convexity import is_concave
 from ..recording.function import RecordedFunction
-from ..recording.graph import EXPAND, MV, RESHAPE, Graph, shape_of
+from ..recording.graph import EXPAND, MV, RESHAPE, Graph, OtherBranch, shape_of
 from ..recording.linear_predictors import LinearPredictors
 from ..recording.recorder import Unrecordable, record
 from ..seeding import seeded
@@ -64,29 +64,25 @@ class Recorded(Joint):
     def is_current(self, x: Tensor) -> bool:
         points = _scatter(x, 1)
         with suppress(*NUMERICAL_ERRORS):
-            with seeded(self.seed) if self.plan.is_random else nullcontext():
+            with self._on_its_minibatch():
                 value = self.plan.batcher.call(self.at_point, points[0])
             return _agree(self.traced(points), value[None])
         return False
 
     def traced(self, x: Tensor) -> Tensor:
-        run = self._run if torch.is_grad_enabled() else self._run_without_graph
-        return run(self.function, x)[0]
+        found = self._run(self.function, x, graph=torch.is_grad_enabled())
+        return self.plain.traced(x) if found is None else found[0]
 
     def block_derivatives(self, x: Tensor, index: Tensor) -> Sequence[Tensor]:
         function = self._recording(index, partial(block_derivatives, index=index, graph=False))
-        if function is None:
-            return super().block_derivatives(x, index)
-        return self._run_without_graph(function, x)
+        return self._run(function, x) or super().block_derivatives(x, index)
 
     def _with_gradients(self, x: Tensor, weights: Tensor | None) -> Evaluation:
-        function = (
-            None if weights is not None and self.params else self._recording("gradient", _gradient)
-        )
-        if function is None:
+        needs_params = weights is not None and self.params
+        found = None if needs_params else self._run(self._recording("gradient", _gradient), x)
+        if found is None:
             return super()._with_gradients(x, weights)
-        values, gradients = self._run_without_graph(function, x)
-        return Evaluation(values, gradients, x.new_zeros(0)).where_finite()
+        return Evaluation(found[0], found[1], x.new_zeros(0)).where_finite()
 
     def _recording(
         self, key: Any, derive: Callable[[Tensor, Tensor], Sequence[Tensor]]
@@ -97,21 +93,24 @@ class Recorded(Joint):
             # Recording takes as long as autograd wastes in a few calls, or more on a long tape.
             wait = 0 if self.plan.is_costly else max(4, len(self.function.tape.calls) // 32)
             if known == wait:
-                with suppress(Unrecordable, *NUMERICAL_ERRORS), seeded(0):
+                with suppress(Unrecordable, OtherBranch, *NUMERICAL_ERRORS), seeded(0):
                     self._derivatives[key] = self.function.derived(derive, self.example, *self.data)
         known = self._derivatives[key]
         return None if isinstance(known, int) else known
 
-    def _run(self, function: RecordedFunction, x: Tensor) -> list[Tensor]:
-        ledger = current_ledger()
-        ledger.reserve_evaluations(len(x))
+    def _run(
+        self, function: RecordedFunction | None, x: Tensor, *, graph: bool = False
+    ) -> list[Tensor] | None:
+        """None if there is no recording, or if it does not hold at all of the points."""
+        if function is None:
+            return None
+        (ledger := current_ledger()).reserve_evaluations(len(x))
+        try:
+            with self._on_its_minibatch(), nullcontext() if graph else torch.inference_mode():
+                outputs = function(x, *self.data)
+        except OtherBranch:
+            return None
         ledger.count_evaluations(len(x))
-        with seeded(self.seed) if self.plan.is_random else nullcontext():
-            return function(x, *self.data)
-
-    def _run_without_graph(self, function: RecordedFunction, x: Tensor) -> list[Tensor]:
-        with torch.inference_mode():
-            outputs = self._run(function, x)
         return [output.clone(memory_format=torch.contiguous_format) for output in outputs]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -124,8 +123,7 @@ def recorded(joint: Joint, *, data_vary: bool = False) -> Joint:
     :param data_vary: Whether the model's tensor arguments are to be inputs of the recording.
     """
     plan = joint.plan
-    # That vmap accepts a model shows that no value of a latent reaches Python.
-    if joint.layout.calls or not (plan.batcher.vectorised and plan.accepts_gradients):
+    if joint.layout.calls or plan.batcher.last_resort or not plan.accepts_gradients:
         return joint
     data = _tensors(joint.program) if data_vary else []
     with (
@@ -152,6 +150,8 @@ def _record(joint: Joint, data: Sequence[Tensor]) -> Graph:
 
 
 def _plan_of(graph: Graph, plain: Plan) -> Plan:
+    if not plain.batcher.vectorised:  # Any batch may meet another branch, and be looped.
+        return plain
     nodes = [node for node in graph.nodes() if node.is_batched]
     sizes = [node.size for node in nodes if node.op not in (EXPAND, RESHAPE)]
     sizes.append(graph.inputs[0].size)

@@ -171,7 +171,7 @@ class _Binding:
         self.last = state, self._versions(params)
 
     def _versions(self, params: Params) -> list[Any]:
-        leaves = [*self.guide.core.leaves().values(), *params.values()]
+        leaves = [*(leaf for leaf, _ in self.guide.core.own_params().values()), *params.values()]
         return [(leaf.data_ptr(), version_of(leaf)) for leaf in leaves]
 
 

@@ -39,7 +39,7 @@ class NaturalOptimizer(PyroOptim):
         plain = set(params)
         for guide in {owner.core for owner in map(guide_of, plain) if owner is not None}:
             pending, guide.pending = guide.pending or self._from_gradients(guide), None
-            plain -= {*guide.leaves().values(), *pending.params.values()}
+            plain -= {*guide.parameters(), *pending.params.values()}
             outcome = self._optimiser(guide, guide.prefix, self.initial).step(pending.start)
             pending.finish(outcome.state)
             self._optimisers[guide] = guide.prefix, cast(Optimiser, outcome.optimiser)

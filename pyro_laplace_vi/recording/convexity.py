@@ -44,7 +44,7 @@ def curvatures(graph: Graph) -> dict[Node, int | None]:
 
 def is_concave(graph: Graph) -> bool:
     """Whether the first output is provably concave. It is then smooth too, and has one mode."""
-    return curvatures(graph).get(graph.outputs[0]) == CONCAVE
+    return not graph.checks and curvatures(graph).get(graph.outputs[0]) == CONCAVE
 
 
 def _curvature(node: Node, operands: list[int | None]) -> int | None:

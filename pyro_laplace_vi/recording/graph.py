@@ -17,7 +17,7 @@ ADD, SUB, RSUB, MUL, DIV = map(
     aten, ["add.Tensor", "sub.Tensor", "rsub.Scalar", "mul.Tensor", "div.Tensor"]
 )
 NEG, EXP, POW, SUM, DOT, MV = map(aten, ["neg", "exp", "pow.Tensor_Scalar", "sum", "dot", "mv"])
-EXPAND, RESHAPE, CAT = map(aten, ["expand", "reshape", "cat"])
+EXPAND, RESHAPE, CAT, ALL = map(aten, ["expand", "reshape", "cat", "all"])
 INDEX, INDEX_SELECT = map(aten, ["index.Tensor", "index_select"])
 
 
@@ -56,7 +56,7 @@ class Graph(NamedTuple):
     """The point, and then any other arguments."""
     outputs: list[Any]
     checks: list[Node]
-    """Operations that return nothing, and are run because they may raise."""
+    """Operations that return nothing, and are run because they may raise, as at a branch."""
 
     def nodes(self) -> list[Node]:
         """The operations that are needed, each after its operands."""
@@ -102,10 +102,13 @@ def reshaped(node: Node, shape: Sequence[int]) -> Node:
     return node if node.shape == tuple(shape) else Node(RESHAPE, (node, tuple(shape)), shape)
 
 
-def require_all(flags: Tensor) -> None:
-    """What becomes of the validation in a distribution that was made outside the model."""
-    if not flags.all():
-        raise ValueError("A value is outside the support of its distribution.")
+class OtherBranch(Exception):
+    """At some of the points, the function would not have taken the branch that was recorded."""
+
+
+def require_branch(conditions: Tensor, taken: bool) -> None:
+    if not (conditions == taken).all():
+        raise OtherBranch
 
 
 class Tape:

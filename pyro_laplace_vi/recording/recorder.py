@@ -2,14 +2,16 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..private_api import DispatchMode, aten, base_of, schema_of
-from .graph import INDEX, INDEX_SELECT, Graph, Node, nodes_in, require_all, reshaped
+from .graph import INDEX, INDEX_SELECT, Graph, Node, nodes_in, require_branch, reshaped
 from .rewrites import simplified
 
 # These take only a shape and a dtype from their operand.
@@ -18,7 +20,9 @@ _FACTORIES = {
     for kind in ("zeros", "ones", "empty", "full")
     for prefix, suffix in (("", "_like"), ("new_", ""))
 } | {"zero", "is_same_size"}
-_IS_ALL_TRUE = aten("_is_all_true")
+_TO_PYTHON = aten("_local_scalar_dense")
+# These hand a tensor's values to other code, and no operation is dispatched for them.
+_EXPORTS = {"numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "untyped_storage"}
 # A constant up to this size is copied, as it may be part of a buffer that is written to later.
 MAX_COPIED_SIZE = 4096
 
@@ -34,7 +38,7 @@ def record(fn: Callable[..., Sequence[Tensor]], *inputs: Tensor, is_final: bool 
     :param is_final: Whether the graph will never be differentiated.
     """
     recorder = _Recorder(inputs, is_final)
-    with torch.enable_grad(), recorder:
+    with torch.enable_grad(), recorder, nullcontext() if is_final else _Exports(recorder):
         outputs = list(map(recorder.operand, fn(*inputs)))
     if recorder.refusal is not None:  # The function may have caught it.
         raise recorder.refusal
@@ -83,6 +87,9 @@ class _Recorder(DispatchMode):
         if not (parents or traits.is_random) or (traits.is_factory and not writes):
             return op(*args, **kwargs)
 
+        if op is _TO_PYTHON and args[0].dtype == torch.bool:
+            self.checks.append(Node(require_branch, (operands[0], taken := op(*args))))
+            return taken
         is_masked = op is INDEX and any(
             type(node) is Node and index.dtype == torch.bool
             for node, index in zip(operands[1], args[1])
@@ -92,17 +99,15 @@ class _Recorder(DispatchMode):
             or is_masked
             or nodes_in([self.operand(value) for value in kwargs.values()])
         ):
-            self._refuse(f"{op} cannot be replayed")
+            self.refuse(f"{op} cannot be replayed")
         # A custom autograd function runs like this too, and its backward pass would be lost.
         if parents and not (self.is_final or torch.is_grad_enabled()):
-            self._refuse(f"{op} is hidden from autograd")
+            self.refuse(f"{op} is hidden from autograd")
         operands = [self._frozen(operand) for operand in operands]
         before = self._frozen(self.operand(base_of(args[0]))) if writes else None
         result = op(*args, **kwargs)
         if result is None:
             self.checks.append(Node(op, operands, kwargs=kwargs))
-        elif op is _IS_ALL_TRUE and result:
-            self.checks.append(Node(require_all, operands))
         elif not isinstance(result, Tensor):
             whole = Node(traits.functional, operands, kwargs=kwargs)
             for index, part in enumerate(result):
@@ -144,10 +149,8 @@ class _Recorder(DispatchMode):
         """A write makes a new value of the whole base, from which its other views are then read."""
         base, self.writes = base_of(view), self.writes + 1
         if id(base) in self.inputs or (base.is_leaf and base.requires_grad):
-            self._refuse("An input is written to")
+            self.refuse("An input is written to")
         if base is not view:
-            if not base.is_contiguous():
-                self._refuse("A tensor with gaps is written to")
             old, new = (
                 reshaped(part, [part.size]) if type(part) is Node else part.flatten()
                 for part in (before, value)
@@ -161,14 +164,28 @@ class _Recorder(DispatchMode):
         is_small = isinstance(value, Tensor) and value.numel() <= MAX_COPIED_SIZE
         return value.clone() if is_small and all(value.stride()) else value
 
-    def _refuse(self, reason: str) -> NoReturn:
+    def refuse(self, reason: str) -> NoReturn:
         self.refusal = Unrecordable(reason)
         raise self.refusal
+
+
+class _Exports(TorchFunctionMode):
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(
+        self, fn: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if fn.__name__ in _EXPORTS and type(self.recorder.operand(args[0])) is Node:
+            self.recorder.refuse(f"{fn.__name__} takes a value out of torch")
+        return fn(*args, **(kwargs or {}))
 
 
 def _positions(view: Tensor) -> Tensor:
     """Where the entries of a view lie in its base."""
     base = base_of(view)
-    places = torch.arange(base.numel(), device=base.device)
+    places = base.new_empty_strided(base.shape, base.stride(), dtype=torch.long)
+    places.copy_(torch.arange(base.numel(), device=base.device).view(base.shape))
     offset = view.storage_offset() - base.storage_offset()
     return places.as_strided(view.shape, view.stride(), offset).flatten()

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..private_api import aten
 from .graph import (
     ADD,
+    ALL,
     DIV,
     EXP,
     EXPAND,
@@ -62,8 +63,8 @@ def simplified(
         return _expanded(_unexpanded(first), result.shape)
     if op is SUM and result.dtype == args[0].dtype == torch.float64:
         return total(first, result.new_ones(()).expand(first.shape))
-    if op is aten("all"):
-        return Node(op, (_unexpanded(first),))
+    if op is ALL or op is aten("_is_all_true"):
+        return Node(ALL, (_unexpanded(first),))
     if op is INDEX and len(operands[1]) == 1 and _is_vector_of_indices(args[1][0]):
         # Its gradient is `index_add`, which is several times faster than that of indexing.
         rows = elementwise_node(aten("remainder.Scalar"), operands[1][0], len(args[0]))

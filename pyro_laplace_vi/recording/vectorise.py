@@ -12,8 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..private_api import aten, schema_of, vmap_last
-from .graph import DOT, EXPAND, MV, RESHAPE, SUM, Graph, Node, flat_call, require_all, shape_of
+from ..private_api import schema_of, vmap_last
+from .graph import (
+    ALL,
+    DOT,
+    EXPAND,
+    MV,
+    RESHAPE,
+    SUM,
+    Graph,
+    Node,
+    flat_call,
+    require_branch,
+    shape_of,
+)
 from .rewrites import is_elementwise
 
 # These work along the dimensions that they are given, and leave any others alone.
@@ -68,7 +80,7 @@ class _Rules:
 
     def batched(self, node: Node) -> Node:
         op, args, first = node.op, node.args, node.args[0]
-        if op in (operator.getitem, require_all):
+        if op in (operator.getitem, require_branch):
             return self.same(node, args)
         if is_elementwise(op):
             return Node(op, [self.aligned(arg) for arg in args], kwargs=node.kwargs)
@@ -77,7 +89,7 @@ class _Rules:
         if op in (RESHAPE, EXPAND):
             method = Tensor.reshape if op is RESHAPE else Tensor.expand
             return Node(method, (self.twins[first], *node.shape, self.count))
-        if op in (SUM, aten("all")):
+        if op in (SUM, ALL):
             dims = tuple(range(len(first.shape)))
             reduction = torch.sum if op is SUM else torch.all
             return (

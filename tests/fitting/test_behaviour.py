@@ -119,8 +119,7 @@ def test_an_interrupt_keeps_the_last_good_state(runs):
     def model():
         if next(calls) == runs:
             raise KeyboardInterrupt
-        if skewed() > 1e9:  # A model that branches on a latent is not recorded.
-            pyro.factor("never", torch.tensor(0.0))
+        skewed().item()  # A model whose latents reach Python is not recorded.
 
     with pytest.warns(ConvergenceWarning, match="interrupted"):
         result = fit(model)

@@ -130,12 +130,20 @@ def fed_by_a_loop():
     pyro.factor("f", -state)
 
 
+def filtered():
+    """Pyro's Cholesky factorisation branches on whether it has failed."""
+    eye, zeros = torch.eye(2), torch.zeros(2)
+    noise = dist.MultivariateNormal(zeros, scale_tril=normal("s").exp() * eye)
+    parts = noise, normal("r").tanh() * eye, noise, eye, dist.Normal(zeros, 1.0).to_event(1)
+    pyro.sample("y", dist.GaussianHMM(*parts, duration=5), obs=X[:5, :2])
+
+
 MODELS = [
     *(weighted_groups, table, poisson, logistic, filled_in_place, masked, missing, enumerated),
     *(minibatch, with_params, partly_impossible, partly_singular, validated_outside, fed_by_a_loop),
     *(beta_binomial, test_laplace.counts, test_nested.centred),
     lambda: contract.mixed(torch.zeros(6)),
-    *(model for model in test_density.MODELS if model is not test_density.branches),
+    *(*test_density.MODELS, test_density.branches, filtered),
 ]
 
 
@@ -200,7 +208,9 @@ class Doubled(torch.autograd.Function):
     "density",
     [
         lambda x: -Doubled.apply(x),
-        lambda x: -(x**2) if x > 0 else -(x**4),
+        lambda x: -((x - x.item() / 2) ** 2),
+        lambda x: -(x**2) * (1 + (x.tolist() > 50)),
+        lambda x: -(x**2) * (1 + int(x.detach().numpy() > 50)),
         lambda x: -((x - pyro.param("p", torch.ones(())).item()) ** 2),
         lambda x: -((x - float(pyro.param("p", torch.ones(())).detach().numpy())) ** 2),
     ],

@@ -82,6 +82,11 @@ class Conditional:
         """Whether the locals are exactly Gaussian. Then one Newton step is enough."""
         return self.nonlinearity < 1e-6
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether the Gaussians that it finds are the locals' posterior itself."""
+        return self.is_quadratic and self.recipe.refine
+
     def examine(self, globals_: Tensor) -> None:
         """Find out how near to Gaussian the locals are."""
         self.nonlinearity, self._examined_at = torch.inf, globals_
@@ -204,7 +209,9 @@ class Conditional:
 
         derivatives = partial(self._derivatives, globals_)
         if self.is_quadratic:
-            return Locals(*newton(derivatives, anchor, self.reach + torch.inf, 1, is_near))
+            gradient, information = derivatives(anchor)
+            factor = covariance_factor(information)
+            return Locals(anchor + times(factor, times(factor.mT, gradient)), factor)
         return Locals(*newton(derivatives, anchor, self.reach, iterations, is_near))
 
     def _refined(

@@ -75,7 +75,9 @@ class Marginal(Density):
     def _locals_elbo(self, globals_: Tensor, found: Locals) -> Tensor:
         (nodes, weights), noisy = self.conditional.rule, self.conditional.recipe.noisy
         z = nodes[:, None].expand(-1, found.loc.shape[1], -1)
-        if self.table and len(nodes) > 2:
+        if self.conditional.is_exact and not (self.table or torch.is_grad_enabled()):
+            z, weights = 0 * z[:1], weights.new_ones(1)  # The log ratio is the same at every node.
+        elif self.table and len(nodes) > 2:
             # A table's slopes carry the locals along, so one pair of draws leaves little noise.
             z = (torch.randn_like(found.loc) * noisy)[:, None]
             z, weights = torch.cat([z, -z], 1), weights.new_full((2,), 0.5)

@@ -132,7 +132,7 @@ class NestedPosterior(Posterior):
         found = LocalFit(len(self.blocks.index), can_resample=attribution is not None)
         if other is not None:
             return found._replace(other_mode=joint.layout.site_of(other))
-        if not self.recipe.noisy.all():
+        if self.solver.is_exact or not self.recipe.noisy.all():
             return found
         count = max(joint.plan.affordable(budget.STAGE_WORK // 2, 1024), 32)
         z = standard_normal(count, self.start, sobol=False).index_fill(1, self.globals, 0)
@@ -238,8 +238,8 @@ class NestedPosterior(Posterior):
             if len(rows) < q.dim + 2:
                 self.marginal(joint).explain(q.loc, "near the guide's mean")
             table = Table(rows, self.blocks.index.shape, q)
-            table = table.checked(solve) if is_final else table
-        return replace(self, table=table, start=self.blocks.join(q.loc, table(q.loc[None]).loc[0]))
+            start = self.blocks.join(q.loc, table(q.loc[None]).loc[0])
+            return replace(self, table=table.checked(solve) if is_final else table, start=start)
 
     @torch.no_grad()
     def solve_rows(self, q: Gaussian, count: int, *, rough: bool) -> Tensor:

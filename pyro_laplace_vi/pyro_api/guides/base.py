@@ -121,7 +121,10 @@ class BaseGuide(OpenAutoGuide):
 
     def see(self, program: Program) -> Joint:
         """The density of a training call."""
-        return self.data.see(program, self.layout, self.centre(), self.core.centre())
+        mean = self.core.centre()
+        return self.data.see(
+            program, self.layout, mean if self.core is self else self.centre(), mean
+        )
 
     def training_density(self, joint: Joint, *, is_noisy: bool) -> Density:
         """The density for the next step of the core's Gaussian, or a cheap estimate of it."""
