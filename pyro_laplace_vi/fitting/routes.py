@@ -13,12 +13,13 @@ from ..infer.descent import Report, descend, descend_by_values
 from ..infer.estimators.base import Estimator
 from ..infer.estimators.multifidelity import MultifidelityEstimator
 from ..infer.estimators.pathwise import PathwiseEstimator
+from ..infer.estimators.quadrature import QuadratureEstimator
 from ..infer.estimators.score import ScoreEstimator
 from ..infer.objective import Objective, State
 from ..infer.start import find_start, prior_gaussian
 from ..infer.status import Status
 from ..infer.step import NEWTON, QUASI_NEWTON, Optimiser, Stepper
-from ..infer.stopping import FixedDraws, FreshDraws, StoppingRule
+from ..infer.stopping import FixedDraws, FreshDraws, NoDraws, StoppingRule
 from ..model.gradient_check import wrong_gradients
 from ..model.joint import Joint
 from ..pyro_api.optimizer_base import NaturalOptimizer
@@ -111,7 +112,7 @@ def _pathwise(
 ) -> Iterator[Report]:
     """One of Pyro's losses cannot tell how far is left, so an estimator of ours judges it."""
     loss, optim, q = problem.settings.loss, problem.settings.optim, start.gaussian
-    plan = start.marginal(problem.joint).plan
+    plan = (density := start.marginal(problem.joint)).plan
     # Enough draws to see every direction, or more if they cost next to nothing.
     needed = 2 * (q.dim + 6) if q.affords_matrices else 0
     particles = particles or max(needed, 32, plan.affordable(plan.overhead, 1024))
@@ -119,16 +120,20 @@ def _pathwise(
     estimator = (
         loss if isinstance(loss, Estimator) else PathwiseEstimator(particles, resample=not is_fixed)
     )
-    rule: StoppingRule = FreshDraws(estimator, problem.tolerance, share)
-    if not estimator.resample:
+    saves_draws = is_fixed and plan.is_costly
+    rule: StoppingRule
+    if saves_draws and density.linear_predictors is not None:
+        # Seven nodes integrate an exponential to 1%, up to an sd of 2.
+        rule = NoDraws(QuadratureEstimator(7), problem.tolerance, share)
+    elif estimator.resample:
+        rule = FreshDraws(estimator, problem.tolerance, share)
+    else:
         # The draws that test the answer also refine it, so a cheap model gets more of them.
         count = plan.affordable(budget.STEP_WORK + plan.overhead, 2 ** min(8 + q.dim, 11))
-        rule = FixedDraws(
-            estimator, problem.tolerance, share, count, is_concave=problem.joint.is_concave
-        )
+        rule = FixedDraws(estimator, problem.tolerance, share, count)
+        if saves_draws and plan.pilot_size < particles:
+            yield from _if_already_there(start, problem.joint, plan.pilot_size, rule.bound)
     optimiser = _optimiser(problem, start, NEWTON if estimator.resample else QUASI_NEWTON)
-    if is_fixed and plan.is_costly and plan.pilot_size < particles:
-        yield from _if_already_there(start, problem.joint, plan.pilot_size, rule.bound)
     yield from descend(start, problem.joint, rule, optimiser, problem.start.gaussian)
 
 

@@ -2,7 +2,7 @@
 
 There is one test, which has no units. Draws that the optimiser has not seen must ask for a step
 that moves no mean, in sds, and no log sd by more than the tolerance. When noise alone prevents
-that, the estimator gets more draws, or more of its batches are averaged. The two rules differ only
+that, the estimator gets more draws, or more of its batches are averaged. The rules differ only
 in how they come by unseen draws.
 """
 
@@ -78,16 +78,10 @@ class FixedDraws(StoppingRule):
     """Optimise on one set of draws, then test the answer on another."""
 
     def __init__(
-        self,
-        estimator: Estimator,
-        tolerance: float,
-        share: float,
-        test_particles: int,
-        *,
-        is_concave: bool,
+        self, estimator: Estimator, tolerance: float, share: float, test_particles: int
     ) -> None:
         super().__init__(estimator, tolerance, share)
-        self.test_particles, self.is_concave = test_particles, is_concave
+        self.test_particles = test_particles
         self.testing = False
         self.elbos: list[float] = []
         self.dead_ends = 0
@@ -113,10 +107,9 @@ class FixedDraws(StoppingRule):
         # Gains far below the noise of these draws only fit that noise.
         gain = max(self.elbos[-5:]) - max(self.elbos[:-5], default=-math.inf)
         stuck = not gain > max(settled**2, estimate.elbo_se / 20) and len(self.elbos) > 5
-        # Only a posterior that is far from Gaussian can hide a slow direction, and no concave one.
+        # Only a posterior that is far from Gaussian can hide a slow direction.
         spread = estimate.elbo_se * (self.estimator.num_particles / 2) ** 0.5
         settled /= 5 if spread > NEARLY_GAUSSIAN else 1
-        settled = self.tolerance if self.is_concave else settled
         if self.remaining < settled or stuck or (blocked and len(self.elbos) > 2):
             self.dead_ends = (
                 self.dead_ends + 1 if blocked and self.remaining > self.tolerance else 0
@@ -124,6 +117,18 @@ class FixedDraws(StoppingRule):
             self.testing, self.elbos = True, []
             self.estimator.redraw(max(self.estimator.num_particles, self.test_particles))
         return None
+
+
+class NoDraws(StoppingRule):
+    """An estimate that has no noise is a test in itself."""
+
+    def _step_left(self, outcome: Outcome) -> Tensor:
+        return outcome.proposal
+
+    def _check(self, outcome: Outcome) -> Status | None:
+        if self.remaining < self.bound:
+            return Status.CONVERGED
+        return None if outcome.fraction else Status.STALLED
 
 
 class FreshDraws(StoppingRule):

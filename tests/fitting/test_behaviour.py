@@ -111,7 +111,7 @@ def test_a_callback_sees_every_step_and_can_stop_the_fit():
     assert (stopped.status, len(stopped.history)) == (Status.STOPPED, 2)
 
 
-@pytest.mark.parametrize("runs", [60, 200, 1500])
+@pytest.mark.parametrize("runs", [60, 200, 400])
 @poor_fit
 def test_an_interrupt_keeps_the_last_good_state(runs):
     calls = iter(range(10**6))

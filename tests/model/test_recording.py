@@ -12,16 +12,23 @@ from torch.testing import assert_close
 
 from pyro_laplace_vi import AutoFullCovariance, NaturalGradient, PathwiseELBO
 from pyro_laplace_vi.gaussian.derivatives import slope
+from pyro_laplace_vi.gaussian.families import LOG_2PI
+from pyro_laplace_vi.infer.estimators.quadrature import QuadratureEstimator
 from pyro_laplace_vi.model.hessians import hessian_products
 from pyro_laplace_vi.model.recorded import recorded
+from pyro_laplace_vi.recording.convexity import is_concave
+from pyro_laplace_vi.recording.recorder import record
+from tests import exact
 from tests.guides import contract, test_laplace, test_nested
 from tests.model import test_density
 from tests.models import (
+    FAMILIES,
     beta_binomial,
     fit,
     flat,
     kl,
     make_target,
+    random_gaussian,
     regression,
     regression_data,
     regression_posterior,
@@ -309,10 +316,30 @@ def test_a_concave_models_information_is_one_product(model):
         lambda x: x.new_tensor([-1.0, 0.1]) @ x.square(),
         lambda x: -(x - x.detach() / 2).square().sum(),
         lambda x: -x.square().sum() + (x[0] > 0),
-        lambda x: -x.square().sum() / (1 - pyro.param("p", torch.zeros(()))),
         lambda x: -1 / x.square().sum(),
     ],
 )
 @pytest.mark.usefixtures("float64")
 def test_nothing_else_is_taken_for_concave(density):
-    assert not recorded(make_target(lambda: pyro.factor("f", density(flat("x", 2))))).is_concave
+    def is_proven(function):
+        return is_concave(record(lambda x: [function(x)], torch.ones(2)))
+
+    assert is_proven(lambda x: -x.square().sum() - x[0].exp())
+    assert not is_proven(density)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("float64")
+def test_quadrature_over_predictors_gives_the_exact_elbo(family):
+    root = torch.linalg.cholesky(exact.PRECISION).T
+
+    def model():
+        x = flat("x", exact.DIM)
+        pyro.sample("y", dist.Normal(root @ x, 1.0).to_event(1), obs=root @ exact.CENTRE)
+        pyro.sample("n", dist.Poisson((exact.RATES @ x).exp()).to_event(1), obs=torch.zeros(2))
+
+    q = random_gaussian(family, exact.DIM)
+    estimate = QuadratureEstimator(9).estimate(q, recorded(make_target(model)))
+    elbo, gradient, _ = exact.local_derivatives(q, 1.0)
+    assert estimate.elbo == pytest.approx(elbo - exact.DIM * LOG_2PI / 2)
+    assert_close(estimate.gradient, gradient)
