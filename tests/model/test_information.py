@@ -106,7 +106,7 @@ def logistic(x, y):
 @pytest.fixture
 def costly(monkeypatch):
     monkeypatch.setattr(budget, "STEP_WORK", 0)
-    x = torch.randn(1200, 40)
+    x = torch.randn(2000, 40)
     return x, torch.bernoulli((x @ torch.randn(40) / 4).sigmoid())
 
 
