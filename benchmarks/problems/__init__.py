@@ -10,7 +10,8 @@ FLAT_SCALE = 1e3
 
 
 class Problem(NamedTuple):
-    """A model's name in ``pyro_models`` and its twins for the peers, and its arguments."""
+    """A model's name in ``pyro_<collection>`` and its twins for the peers, and its arguments."""
 
     model: str
     args: tuple[np.ndarray | int, ...]
+    collection: str = "models"

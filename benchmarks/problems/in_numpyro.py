@@ -5,7 +5,9 @@ from collections.abc import Callable
 import jax
 import numpyro
 
-from benchmarks.problems import Problem, numpyro_models
+from benchmarks.problems import Problem, numpyro_models, numpyro_shapes
+
+_COLLECTIONS = {"models": numpyro_models, "shapes": numpyro_shapes}
 
 
 def to_numpyro(problem: Problem) -> tuple[Callable[..., None], tuple[jax.Array, ...]]:
@@ -13,4 +15,4 @@ def to_numpyro(problem: Problem) -> tuple[Callable[..., None], tuple[jax.Array, 
     numpyro.enable_x64()
     args = tuple(arg if isinstance(arg, int) else jax.device_put(arg) for arg in problem.args)
     jax.block_until_ready(args)
-    return getattr(numpyro_models, problem.model), args
+    return getattr(_COLLECTIONS[problem.collection], problem.model), args

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.problems import Problem, posteriordb, pyro_models
+from benchmarks.problems import Problem, posteriordb, pyro_models, pyro_shapes
 from benchmarks.scores import Moments
 
 Model = Callable[..., None]
 Args = tuple[torch.Tensor | int, ...]
+
+_COLLECTIONS = {"models": pyro_models, "shapes": pyro_shapes}
 
 
 def to_pyro(problem: Problem, dtype: torch.dtype) -> tuple[Model, Args]:
@@ -19,7 +21,7 @@ def to_pyro(problem: Problem, dtype: torch.dtype) -> tuple[Model, Args]:
     """
     tensors = (arg if isinstance(arg, int) else torch.as_tensor(arg) for arg in problem.args)
     args = tuple(t if isinstance(t, int) or t.dtype == torch.long else t.to(dtype) for t in tensors)
-    return getattr(pyro_models, problem.model), args
+    return getattr(_COLLECTIONS[problem.collection], problem.model), args
 
 
 def load_posterior(

@@ -1,0 +1,40 @@
+"""Plain `fit` in this process, with its time and its warnings."""
+
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.output import Record
+from pyro_laplace_vi import Result, fit
+
+DTYPES = {"float32": torch.float32, "float64": torch.float64}
+
+
+class Trial(NamedTuple):
+    result: Result
+    seconds: float
+    messages: list[str]  # of the warnings
+
+    @property
+    def warned(self) -> bool:
+        return bool(self.messages)
+
+    def record(self) -> Record:
+        return {
+            "seconds": self.seconds,
+            "status": self.result.status.value,
+            "warned": self.warned,
+            "warnings": " ".join(self.messages),
+        }
+
+
+def try_fit(model: Callable[..., None], *args: Any, seed: int) -> Trial:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        start = time.perf_counter()
+        result = fit(model, *args, seed=seed, progress=False)
+        seconds = time.perf_counter() - start
+    return Trial(result, seconds, [str(warning.message) for warning in caught])
