@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from benchmarks.methods import OURS, ours_black_box
+from benchmarks.methods import PLAIN_FIT, ours_black_box
 from benchmarks.output import Record
 from benchmarks.problems.black_box import best_gaussian, darcy
 from benchmarks.problems.simulator_cases import Case
@@ -57,6 +57,6 @@ def time_regressors() -> Iterator[Record]:
         yield {
             "regressor": name,
             "s": seconds[name],
-            "time / ours": seconds[name] / seconds[OURS],
+            "time / ours": seconds[name] / seconds[PLAIN_FIT],
             "RMS error / noise sd": error / problem.noise,
         }

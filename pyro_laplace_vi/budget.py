@@ -10,6 +10,8 @@ STEP_WORK = 2**20
 STAGE_WORK = 2**24
 # What may be spent on something that the user has asked for, or that the answer needs.
 THOROUGH_WORK = 2**28
+# The most that correcting a guide may take: about a minute.
+CORRECTION_WORK = 2**33
 
 # The most that one working array may hold: 256 MB.
 MEMORY = 2**25

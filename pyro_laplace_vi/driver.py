@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from copy import copy, deepcopy
 from typing import Any, Never
 from weakref import WeakSet
@@ -12,16 +12,17 @@ import pyro
 import torch
 from pyro.infer import ELBO
 from pyro.optim import PyroOptim
+from tqdm import tqdm
 
 from .approx.nested.posterior import Unsound
 from .check.check import Check
+from .check.diagnosis import Findings
 from .errors import ConvergenceWarning, PoorFitWarning, require_positive
 from .fitting.analysis import analyse
 from .fitting.checkpoint import Checkpoint
 from .fitting.identity import describe
 from .fitting.optimisation import Ending, Optimisation
 from .fitting.problem import Callback, Problem, Settings
-from .gaussian.families import Gaussian
 from .infer.estimators.base import Estimator
 from .infer.estimators.score import ScoreEstimator
 from .infer.status import EXPLANATIONS, Status
@@ -34,6 +35,7 @@ from .model.threads import threads_for
 from .private_api import tree_map
 from .pyro_api.guides.base import BaseGuide
 from .pyro_api.guides.gaussian import MAX_DENSE_DIM
+from .results.answer import Answer
 from .results.fitted_model import FittedModel
 from .results.result import Result
 from .seeding import PROCESS_LOCK, new_seed, seeded
@@ -54,6 +56,7 @@ def fit(
     loss: ELBO | None = None,
     optim: PyroOptim | None = None,
     tolerance: float | None = None,
+    correct: bool = True,
     seed: int | None = None,
     max_steps: int = 1000,
     max_runs: int | None = None,
@@ -70,6 +73,8 @@ def fit(
     :param optim: By default, the one that suits the loss.
     :param tolerance: The error aimed at: in sds for a mean, and as a log ratio for an sd. By
         default 0.1, or 0.2 for a model whose runs are paid for.
+    :param correct: Whether to go on from a guide that misses the tolerance, by importance sampling
+        or Markov chains, until the answer is within it.
     :param seed: Makes the fit repeatable. By default it is drawn from torch's global generator,
         which is otherwise left alone.
     :param max_runs: The most simulator runs to spend, or evaluations of a model without gradients.
@@ -91,11 +96,11 @@ def fit(
     require_positive(tolerance=tolerance, max_steps=max_steps, max_runs=max_runs)
     # Losses and optimisers learn as they go, so the fit works on copies.
     loss = deepcopy(loss) if isinstance(loss, Estimator) else copy(loss)
-    settings = Settings(loss, deepcopy(optim), tolerance, max_steps, callback, progress)
+    settings = Settings(loss, deepcopy(optim), tolerance, correct, max_steps, callback, progress)
     with _open_fit(checkpoint, max_runs, seed) as ledger:
         for earlier in _results:
-            if guide is not None and earlier.guide is guide:
-                earlier.guide = guide.snapshot()  # It keeps its answer, while this guide moves on.
+            if guide is not None:
+                earlier.let_go_of(guide)
         program = Program(model, *tree_map(private_copy, (args, model_kwargs or {})))
         result = _run_stages(program, guide, settings, ledger)
     if result.status not in (Status.CONVERGED, Status.STOPPED):
@@ -111,17 +116,20 @@ def fit(
 def _run_stages(
     program: Program, guide: BaseGuide | None, settings: Settings, ledger: Ledger
 ) -> Result:
-    """Analyse, optimise, wrap and check. Go round again from any far heavier mode."""
+    """Analyse, optimise, wrap, check and correct. Go round again from any far heavier mode."""
     seed = new_seed()
     may_move = guide is None or (guide.prototype_trace is None and not guide.has_given_start)
     optimisation, ending = _analyse_and_optimise(program, guide, settings, ledger, may_move)
     for moves in range(MAX_MOVES + 1):
         result = _wrap(optimisation, ending, seed, has_moved=moves > 0)
-        heavier = _check(result)
-        if heavier is None or not may_move or moves == MAX_MOVES:
+        may_correct = optimisation.problem.corrects
+        findings = _check(result, may_correct)
+        if not (findings and findings.heavier_mode and may_move) or moves == MAX_MOVES:
             break
-        optimisation.move_to(heavier)
+        optimisation.move_to(findings.heavier_mode)
         ending = optimisation.run()
+    if findings and may_correct and (findings.calls_for_correction or not result.converged):
+        _correct(result, findings, settings.progress)
     return result
 
 
@@ -165,15 +173,34 @@ def _wrap(optimisation: Optimisation, ending: Ending, seed: int, has_moved: bool
     outcome = guide, ending.status, message, " ".join(filter(None, [choice, last.method, move]))
     check = Check(joint, problem.start.gaussian, problem.tolerance, last.paid, misfit)
     return Result(
-        *outcome, history.steps, posterior, FittedModel.of(joint, description), ledger, check, seed
+        *outcome,
+        history.steps,
+        Answer(posterior, check),
+        FittedModel.of(joint, description),
+        ledger,
+        seed,
     )
 
 
-def _check(result: Result) -> Gaussian | None:
-    """Diagnose a converged fit. Returns a far heavier mode, if the check finds one."""
+def _check(result: Result, may_correct: bool) -> Findings | None:
+    """Diagnose a guide that has converged, or that is near enough to be corrected."""
+    is_near = may_correct and result.status in (Status.STALLED, Status.NOISY)
     with suppress(KeyboardInterrupt), Ledger().open():  # The check counts its own evaluations.
-        return result.check_quickly().heavier_mode if result.converged else None
+        return result.check_quickly() if result.converged or is_near else None
     return None
+
+
+def _correct(result: Result, findings: Findings, progress: bool) -> None:
+    """Ctrl-C keeps the draws of the last whole round."""
+    with tqdm(desc="correct", unit=" rounds", disable=not progress, leave=False) as bar:
+        try:
+            with closing(result.correct(findings)) as rounds:
+                for draws in rounds:
+                    bar.set_postfix(method=draws.method, ess=round(draws.ess), refresh=False)
+                    bar.update()
+        except KeyboardInterrupt:
+            result.status, result.message = Status.INTERRUPTED, EXPLANATIONS[Status.INTERRUPTED]
+    result.conclude(findings)
 
 
 @contextmanager

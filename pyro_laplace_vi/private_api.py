@@ -192,3 +192,15 @@ def vmap_last(op: Callable[..., Any], is_batched: Sequence[bool], *args: Any) ->
         return parts[0] if isinstance(result, Tensor) else parts
     finally:
         _functorch._vmap_decrement_nesting()
+
+
+@contextmanager
+def without_outer_handlers() -> Iterator[None]:
+    """Run a model as if alone. `poutine.block` would leave the open plates their dimensions."""
+    allocator = runtime._DIM_ALLOCATOR
+    taken, allocator._stack = allocator._stack, []
+    try:
+        with pyro.poutine.block():
+            yield
+    finally:
+        allocator._stack = taken

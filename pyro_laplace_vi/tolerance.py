@@ -7,3 +7,7 @@ PAID_TOLERANCE = 0.2
 OPTIMISER_SHARE = 0.5
 # A check is noisy itself, so it warns only of an error of this many tolerances.
 WARNING_SHARE = 1.2
+# The guide is corrected if the check finds an error of this many tolerances.
+CORRECTION_SHARE = 0.7
+# A correction's draws put the tolerance this many standard errors away, in its worst coordinate.
+STANDARD_ERRORS = 3.2

@@ -20,11 +20,11 @@ from benchmarks.output import Record, collect, command_parser, print_table
 from benchmarks.problems import gallery_numpyro
 from benchmarks.problems.gallery import GALLERY, Data
 from benchmarks.scores import (
-    NUM_DRAWS,
     Moments,
     draw_errors,
     site_moments,
 )
+from benchmarks.trials import held_draws
 from pyro_laplace_vi import ConvergenceWarning, ModelError, PoorFitWarning, fit
 
 MAX_ERROR = 0.25
@@ -69,11 +69,11 @@ def _trial(
             return {"outcome": "refused", "message": str(error)}
     seconds = time.perf_counter() - start
     warned = any(issubclass(w.category, ConvergenceWarning | PoorFitWarning) for w in caught)
-    errors = draw_errors(result.sample(NUM_DRAWS, sites=list(reference)), reference)
+    errors = draw_errors(result.sample(held_draws(result), sites=list(reference)), reference)
     diagnosis = result.diagnose()
     wrong = "flagged" if warned or diagnosis.adequate is False else "WRONG AND UNFLAGGED"
     return {
-        "guide": type(result.guide).__name__,
+        "guide": result.reason.partition(",")[0],
         "seconds": seconds,
         **errors._asdict(),
         "status": result.status.value,

@@ -17,6 +17,7 @@ from torch._C import _functorch
 from benchmarks.output import Record, cell, collect, command_parser, print_table
 from benchmarks.problems.guarded import CASES, Case
 from benchmarks.scores import NUM_DRAWS, draw_errors
+from benchmarks.trials import held_draws
 from pyro_laplace_vi import Simulator, fit
 from pyro_laplace_vi.recording.function import RecordedFunction
 
@@ -66,7 +67,7 @@ def _trial(case: Case, seed: int) -> Record:
     if case.loop is None:
         result = fit(model, *case.args, guide=guide, seed=seed, progress=False)
         is_trusted = result.converged and result.diagnosis.adequate is not False
-        draw = lambda: result.sample(NUM_DRAWS, sites=sites)  # noqa: E731
+        draw = lambda: result.sample(held_draws(result), sites=sites)  # noqa: E731
     else:
         pyro.set_rng_seed(seed)
         svi, is_trusted = SVI(model, guide, case.loop.optim(), case.loop.loss()), True

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from benchmarks.measure import Job, measure
-from benchmarks.methods import METHODS, OURS
+from benchmarks.methods import METHODS, PLAIN_FIT
 from benchmarks.output import (
     Record,
     collect,
@@ -64,7 +64,7 @@ def _summarise(runs: pd.DataFrame) -> pd.DataFrame:
         "peak GB": ("peak_gb", "max"),
     }
     summary = runs.groupby(["posterior", "method"], sort=False).agg(**columns).reset_index()
-    ours = summary[summary["method"] == OURS].set_index("posterior")["median s"]
+    ours = summary[summary["method"] == PLAIN_FIT].set_index("posterior")["median s"]
     summary.insert(4, "time / ours", summary["median s"] / summary["posterior"].map(ours))
     return summary
 

@@ -1,16 +1,15 @@
-"""Whether fits can be trusted: the check, resampling, ELBOs, units, subsampling, import time."""
+"""Whether fits can be trusted: the check, ELBOs, units, subsampling, import time."""
 
 from pathlib import Path
 
 import torch
 
 from benchmarks.output import collect, command_parser, print_table
-from benchmarks.quality import check, elbo, import_time, resampling, subsampling, units
+from benchmarks.quality import check, elbo, import_time, subsampling, units
 
 # Each module's docstring is its table's title.
 TABLES = {
     "check": (check, lambda options: check.rows(options.posteriordb, options.seeds)),
-    "resampling": (resampling, lambda options: resampling.rows(options.posteriordb)),
     "elbo": (elbo, lambda options: elbo.rows(options.posteriordb)),
     "units": (units, lambda options: units.rows(options.posteriordb)),
     "subsampling": (subsampling, lambda _: subsampling.rows()),

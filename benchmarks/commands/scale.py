@@ -6,7 +6,7 @@ from functools import partial
 import pandas as pd
 
 from benchmarks.measure import TIMED_OUT, Job, Measurement, measure
-from benchmarks.methods import OURS
+from benchmarks.methods import PLAIN_FIT
 from benchmarks.output import Record, collect, command_parser, print_table
 from benchmarks.problems.generated import logistic_problem
 
@@ -39,7 +39,7 @@ def _run(sizes: list[tuple[int, int]]) -> Iterator[Record]:
             last_nuts[dim] = rows, nuts
         size = {"d": dim, "rows": rows}
         yield {**size, "method": PEER, **nuts.record(reference=None)}
-        yield {**size, "method": OURS, **measure(Job(load, OURS)).record(nuts.moments)}
+        yield {**size, "method": PLAIN_FIT, **measure(Job(load, PLAIN_FIT)).record(nuts.moments)}
 
 
 def _out_of_reach(rows: int, last_rows: int, last: Measurement) -> bool:
@@ -48,7 +48,7 @@ def _out_of_reach(rows: int, last_rows: int, last: Measurement) -> bool:
 
 
 def _summarise(runs: pd.DataFrame) -> pd.DataFrame:
-    ours, nuts = (runs[runs["method"] == name].reset_index() for name in (OURS, PEER))
+    ours, nuts = (runs[runs["method"] == name].reset_index() for name in (PLAIN_FIT, PEER))
     return pd.DataFrame(
         {
             "d": ours["d"],

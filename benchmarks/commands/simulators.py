@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.cache import peer_result
 from benchmarks.isolation import Metered, in_fresh_process
-from benchmarks.methods import OURS
+from benchmarks.methods import PLAIN_FIT
 from benchmarks.output import Record, collect, command_parser, print_table
 from benchmarks.problems.simulator_cases import CASES, Answer
 from benchmarks.run_plots import plot_fits
@@ -21,7 +21,7 @@ from benchmarks.simulator_parts import SLEEP_SECONDS, TRAINING_RUNS, time_regres
 
 # Each method's module in benchmarks.methods, and the problems that it is given.
 METHODS = {
-    OURS: ("ours_black_box", set(CASES)),
+    PLAIN_FIT: ("ours_black_box", set(CASES)),
     "pyvbmc": ("pyvbmc_peer", {"warped-sine", "darcy", "lynx-hare"}),
     "least-squares": ("least_squares_peer", set(CASES) - {"warped-sine-rom"}),
 }
@@ -62,9 +62,9 @@ def _run(options: argparse.Namespace) -> Iterator[Record]:
     for name in options.only:
         case = CASES[name](options.posteriordb)
         for method in (method for method in options.methods if name in METHODS[method][1]):
-            for seed in range(options.seeds if method == OURS else options.peer_seeds):
+            for seed in range(options.seeds if method == PLAIN_FIT else options.peer_seeds):
                 job = _fit, options.posteriordb, name, method, seed
-                is_ours = method == OURS
+                is_ours = method == PLAIN_FIT
                 answer, runs, own = (
                     in_fresh_process(*job) if is_ours else peer_result(in_fresh_process, *job)
                 )
@@ -106,5 +106,5 @@ def _summarise(fits: pd.DataFrame) -> pd.DataFrame:
         "own s": ("own_seconds", "median"),
     }
     summary = fits.groupby(["problem", "target", "method"], sort=False).agg(**columns).reset_index()
-    ours = summary[summary["method"] == OURS].set_index("problem")["own s"]
+    ours = summary[summary["method"] == PLAIN_FIT].set_index("problem")["own s"]
     return summary.assign(**{"time / ours": summary["own s"] / summary["problem"].map(ours)})

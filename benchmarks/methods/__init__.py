@@ -33,15 +33,13 @@ class Method(NamedTuple):
     warms_up: bool = True  # whether a second fit in the same process can be faster
 
 
-OURS = "full-covariance"
 PLAIN_FIT = "fit"
 METHODS = {
-    OURS: Method("ours:full", is_ours=True),
-    "full-covariance-float32": Method("ours:full_in_float32", is_ours=True),
+    PLAIN_FIT: Method("ours:plain", is_ours=True),
+    "fit-float32": Method("ours:plain_in_float32", is_ours=True),
     "laplace-family": Method("ours:laplace", is_ours=True),
     "laplace-family-float32": Method("ours:laplace_in_float32", is_ours=True),
     "nested-unrefined": Method("ours:unrefined", is_ours=True),
-    PLAIN_FIT: Method("ours:plain", is_ours=True),
     "pyro-adam": Method("pyro_peers:adam", warms_up=False),
     "numpyro-nuts-dense": Method("numpyro_peers:dense_nuts"),
     "numpyro-nuts": Method("numpyro_peers:nuts"),

@@ -8,7 +8,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, DotProduct, WhiteKernel
 from torch import Tensor
 
-from benchmarks.methods import OURS
+from benchmarks.methods import PLAIN_FIT
 from pyro_laplace_vi.roms.gp import regress
 
 ADAM_STEPS = 50
@@ -48,7 +48,7 @@ def _gpytorch(points: Tensor, outputs: Tensor, new: Tensor) -> Tensor:
 
 
 REGRESSORS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
-    OURS: _ours,
+    PLAIN_FIT: _ours,
     "scikit-learn": _scikit_learn,
     "GPyTorch": _gpytorch,
 }

@@ -46,7 +46,9 @@ def best_gaussian(problem: Inverse) -> dist.MultivariateNormal:
     """From a long pathwise fit of the torch twin. On a linear problem, the exact posterior."""
     loss = PathwiseELBO(2**15, resample=False)
     with pyro.get_param_store().scope():
-        q = fit(problem.model(problem.twin), loss=loss, seed=0, progress=False).guide.gaussian()
+        q = fit(
+            problem.model(problem.twin), loss=loss, correct=False, seed=0, progress=False
+        ).guide.gaussian()
     return dist.MultivariateNormal(q.loc, scale_tril=q.scale_tril)
 
 

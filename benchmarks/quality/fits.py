@@ -1,4 +1,4 @@
-"""One fit, apart from those before it."""
+"""One fit of a guide with no correction, apart from those before it."""
 
 from typing import Any
 
@@ -10,4 +10,11 @@ from pyro_laplace_vi import Result, fit
 
 def fresh_fit(model: Model, args: Args, seed: int, guide_class: Any = None) -> Result:
     pyro.clear_param_store()
-    return fit(model, *args, guide=guide_class and guide_class(model), seed=seed, progress=False)
+    return fit(
+        model,
+        *args,
+        guide=guide_class and guide_class(model),
+        correct=False,
+        seed=seed,
+        progress=False,
+    )

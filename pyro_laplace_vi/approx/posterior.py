@@ -28,6 +28,11 @@ class LocalFit(NamedTuple):
     other_mode: str | None = None
     """A local site that has a second mode of like height."""
 
+    @property
+    def bias(self) -> float:
+        """About how many sds the gap moves the globals."""
+        return float(self.gap / self.num_groups**0.5)
+
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
@@ -62,9 +67,14 @@ class Posterior:
         """Standard normal rows of the Gaussian to the values of its sites."""
         return site_values(joint.program, joint.layout, self.draw(z), list(joint.layout.sites))
 
-    def resample_locals(self, x: Tensor) -> Tensor:
-        """Correct the coordinates that the Gaussian does not cover."""
-        return x
+    def with_locals(self, points: Tensor) -> Tensor:
+        """Whole flat points, from rows that may hold the globals alone."""
+        return points
+
+    @property
+    def has_true_marginal(self) -> bool:
+        """Whether `marginal` gives the globals' own density, and not a bound on it."""
+        return True
 
     def local_fit(self) -> LocalFit:
         return LocalFit()

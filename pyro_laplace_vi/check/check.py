@@ -15,7 +15,8 @@ from ..simulators.ledger import Ledger
 from .comparison import FEW_DRAWS, Comparison
 from .diagnosis import Findings
 from .importance import Weighted, weigh, weigh_widely
-from .other_modes import OtherMode, heaviest_other_mode
+from .other_modes import Modes, OtherMode, find_other_modes
+from .tails import heavy_tails
 
 FEWEST_DRAWS = 32
 
@@ -31,9 +32,12 @@ class Check:
     """Whether the last runs were far from the data, in a fit whose runs are paid for."""
 
     def quickly(self, posterior: Posterior, ledger: Ledger) -> Findings:
-        # Mixtures are where a fit is most likely to find the wrong mode.
-        work = 2 * budget.STAGE_WORK if self.joint.layout.enumerated else budget.STEP_WORK // 2
-        return self._findings(posterior, self._compare_quickly(posterior, ledger), work)
+        comparison = self._compare_quickly(posterior, ledger)
+        # Other modes are likeliest in a mixture, and wherever the posterior is far from Gaussian.
+        is_suspect = self.joint.layout.enumerated or (not comparison.is_plain and comparison.is_far)
+        return self._findings(
+            posterior, comparison, 2 * budget.STAGE_WORK if is_suspect else budget.STEP_WORK // 2
+        )
 
     def thoroughly(self, posterior: Posterior, num_draws: int, num_runs: int) -> Findings:
         comparison = self._compare(posterior, num_draws, num_runs)
@@ -47,16 +51,25 @@ class Check:
 
     def _findings(self, posterior: Posterior, comparison: Comparison, work: int) -> Findings:
         """The search for modes needs gradients. With simulators, the fit has made its own."""
-        locals_, other = posterior.local_fit(), self.paid.rival and OtherMode(*self.paid.rival)
-        density = posterior.marginal(self.joint)
+        locals_, density = posterior.local_fit(), posterior.marginal(self.joint)
+        modes = Modes(others=(OtherMode(*self.paid.rival),) if self.paid.rival else ())
         if not (
             self.joint.layout.calls
             or self.paid.last_batch
             or locals_.other_mode
             or density.is_concave
         ):
-            other = heaviest_other_mode(density, posterior.gaussian, self.origin, work)
-        return Findings(comparison, other, locals_, self.is_misfit)
+            q, log_evidence = posterior.gaussian, comparison.log_evidence
+            modes = find_other_modes(density, q, self.origin, log_evidence, work)
+        is_paid = self.joint.layout.calls or (
+            self.paid.last_batch and not density.plan.batcher.vectorised
+        )
+        tail_shift = (
+            0.0
+            if is_paid or comparison.is_plain
+            else float(heavy_tails(density, posterior.gaussian)[0][0])
+        )
+        return Findings(comparison, modes, locals_, self.is_misfit, tail_shift)
 
     def _compare(self, posterior: Posterior, num_draws: int, num_runs: int) -> Comparison:
         """On new runs if any are asked for, else on free draws if there are any."""

@@ -5,24 +5,28 @@ from dataclasses import dataclass
 from html import escape
 from typing import NamedTuple
 
+from ..approx.draws import Draws
 from ..approx.posterior import LocalFit
 from ..gaussian.families import DiagonalGaussian, Gaussian
 from ..infer.modes import RIVAL_NATS
+from ..tolerance import CORRECTION_SHARE
 from .comparison import FEW_DRAWS, Comparison
 from .importance import MAX_PARETO_K, are_reliable, effective_size, pareto_smoothed
-from .other_modes import OtherMode
+from .other_modes import Modes
 
 # The most variance in the log ratio that each group of locals may add.
 MAX_GROUP_VARIANCE = 0.3
 # The most that any local's mean, in sds, or log sd may be off given the globals, in tolerances.
 MAX_LOCAL_SHIFT = 1.5
-# A gap, divided by the root of the number of groups, is about the globals' bias in sds. It is a
-# rough figure, so it may reach this many tolerances.
+# The globals' bias is a rough figure, so it may reach this many tolerances.
 MAX_GAP = 2.0
 
 _GOOD = "The guide is a good match to the posterior."
-_RESAMPLE = "Pass resample=True to sample and summary, which corrects all but the far tails."
-_NUTS = "hand the fit to NUTS with NeuTraReparam(result.guide)"
+_COPIES = " Modes that differ from it only by labels, signs or whole turns are left out."
+_CORRECT = "Pass resample=True to sample and summary, which corrects it."
+_REMEDY = (
+    "Reparameterise that site, give it a tighter prior, or accept a larger error with tolerance=."
+)
 
 
 @dataclass(frozen=True)
@@ -32,10 +36,11 @@ class Diagnosis:
     converged: bool
     """Whether the optimiser reached the best guide in its family."""
     adequate: bool | None
-    """Whether that guide is close to the posterior. None if there are too few runs to tell."""
+    """Whether the answer is close to the posterior. None if there are too few runs to tell."""
     pareto_k: float
+    """That of the guide's own draws, as is the ELBO."""
     ess: float
-    """The effective size of `num_draws` draws, once they are weighted to the posterior."""
+    """The effective size of `num_draws` draws: the correction's, or else the guide's, weighted."""
     num_draws: int
     elbo: float
     elbo_se: float
@@ -58,9 +63,11 @@ class Findings(NamedTuple):
     """What a check has seen. Both the next stage of `fit` and the verdict follow from it."""
 
     comparison: Comparison
-    other_mode: OtherMode | None
+    modes: Modes
     locals: LocalFit
     is_misfit: bool
+    tail_shift: float = 0.0
+    """The most that a far tail adds to a log sd."""
 
     @property
     def log_evidence(self) -> float:
@@ -69,82 +76,134 @@ class Findings(NamedTuple):
     @property
     def heavier_mode(self) -> Gaussian | None:
         """A mode that holds so much more mass that the fit should begin again from it."""
-        other = self.other_mode
-        return other.gaussian if other and other.log_mass > self.log_evidence + 1 else None
+        heavier = (mode for mode in self.modes.others if mode.log_mass > self.log_evidence + 1)
+        return next((mode.gaussian for mode in heavier), None)
+
+    @property
+    def calls_for_correction(self) -> bool:
+        """A correction is cheaper than a false warning, so less is enough to call for one."""
+        comparison, locals_ = self.comparison, self.locals
+        shifts = [
+            locals_.shift,
+            locals_.bias,
+            self.tail_shift,
+            0 if comparison.is_plain else comparison.largest_shift[0],
+        ]
+        is_off = max(shifts) > CORRECTION_SHARE * comparison.tolerance
+        return is_off or bool(self.modes.rivals) or not _verdict_on_guide(self)[0]
 
 
-def judge(findings: Findings, converged: bool, message: str) -> Diagnosis:
-    comparison, other_mode, locals_, is_misfit = findings
-    draws, count, log_evidence = comparison.own, comparison.count, findings.log_evidence
-    ratios = draws.log_ratios[draws.log_ratios.isfinite()]
-    weights, k = pareto_smoothed(draws.log_ratios)
-    ess, gap, groups = effective_size(weights), locals_.gap, locals_.num_groups
+def judge(
+    findings: Findings, converged: bool, message: str, draws: Draws | None = None
+) -> Diagnosis:
+    """The verdict is on the draws of a correction, if there are any, and else on the guide."""
+    own, count = findings.comparison.own, findings.comparison.count
+    ratios = own.log_ratios[own.log_ratios.isfinite()]
+    weights, k = pareto_smoothed(own.log_ratios)
+    ess = effective_size(weights)
     noise = math.sqrt(max(1 / max(ess, 1) - 1 / max(count, 1), 0))
-    can_resample = are_reliable(comparison.wide_weights, comparison.wide_k)
-    if locals_.other_mode is not None:
-        other_mode = OtherMode(log_evidence, locals_.other_mode)
+    evidence = findings.log_evidence, math.hypot(noise, findings.locals.gap)
+    adequate, finding = (
+        _verdict_on_guide(findings) if draws is None else _verdict_on_draws(findings, draws)
+    )
+    if draws is not None:
+        ess, count = draws.ess, len(draws.points)
+        evidence = (
+            evidence
+            if math.isnan(draws.log_evidence)
+            else (draws.log_evidence, draws.log_evidence_se)
+        )
+    elif adequate and k > MAX_PARETO_K:
+        finding += " Pareto k is high, but the weights hardly change any mean or sd."
+    finding += _COPIES * any(mode.is_copy for mode in findings.modes.others)
+    elbo_se = float(ratios.std()) / math.sqrt(len(ratios)) if len(ratios) > 1 else math.nan
+    figures = k, ess, count, float(ratios.mean()), elbo_se, *evidence
+    return Diagnosis(converged, adequate, *figures, f"{message} {finding}")
 
-    adequate: bool | None = False
-    if other_mode and (log_mass := other_mode.log_mass) > log_evidence - RIVAL_NATS:
-        finding = (
-            f"The guide covers one mode, and another, at other values of {other_mode.site!r}, "
-            f"holds about {math.exp(min(log_mass - log_evidence, 99)):.2g} times as much mass. If "
-            "that is only a change of labels or signs, rule it out by a constraint. Otherwise "
-            "there may be more: try other seeds, or fit each mode from its own init_loc_fn."
+
+def _verdict_on_draws(findings: Findings, draws: Draws) -> tuple[bool, str]:
+    """Draws of the globals alone leave some faults of the locals as they were."""
+    are_whole = draws.points.shape[1] == findings.comparison.joint.layout.dim
+    fault = _beyond_correction(findings) or (draws.fault and f"{draws.fault} {_REMEDY}")
+    fault = fault or ("" if are_whole else _fault_of_locals(findings, are_resampled=True))
+    if fault:
+        return False, f"The guide was corrected by {draws.method}, but not fully. {fault}"
+    return True, f"The guide was corrected by {draws.method}, to a good match to the posterior."
+
+
+def _verdict_on_guide(findings: Findings) -> tuple[bool | None, str]:
+    comparison, layout = findings.comparison, findings.comparison.joint.layout
+    weights, k = pareto_smoothed(comparison.own.log_ratios)
+    rival = next(iter(findings.modes.rivals), None)
+    if rival and rival.gaussian and rival.log_mass > findings.log_evidence - RIVAL_NATS:
+        return (
+            False,
+            f"{_other_mode(rival.site, rival.log_mass - findings.log_evidence)} {_CORRECT}",
         )
-    elif is_misfit:
-        finding = (
-            "The data are far from what the model predicts here. Either the search has missed a "
-            "better mode, or the model does not suit the data: try another seed or init_loc_fn, "
-            "and check the solver and the noise level."
-        )
-    elif comparison.is_plain:
-        adequate, finding = True, _GOOD
-    elif count < FEW_DRAWS and ess < 0.8 * count:
-        adequate = None
-        more = "diagnose(num_runs=200)" if comparison.joint.layout.calls else "diagnose()"
-        finding = f"There were too few draws to judge the guide. Take more with {more}."
-    elif not (can_resample or are_reliable(weights, k)) or comparison.is_far:
+    if fault := _beyond_correction(findings):
+        return False, fault
+    if comparison.is_plain:
+        return True, _GOOD
+    if comparison.count < FEW_DRAWS and effective_size(weights) < 0.8 * comparison.count:
+        more = "diagnose(num_runs=200)" if layout.calls else "diagnose()"
+        return None, f"There were too few draws to judge the guide. Take more with {more}."
+    can_resample = are_reliable(comparison.wide_weights, comparison.wide_k)
+    if not (can_resample or are_reliable(weights, k)) or comparison.is_far:
         _, site = comparison.largest_shift
         finding = f"The guide is a poor match to the posterior, most of all at {site!r}. "
-        finding += _next_step(comparison, can_resample)
-    elif locals_.shift > MAX_LOCAL_SHIFT * comparison.tolerance:
-        finding = f"The guide misses the skew or tails of some of {locals_.site!r}. {_RESAMPLE}"
-    elif gap > MAX_GAP * comparison.tolerance * math.sqrt(groups):
-        finding = (
-            "The groups are too far from Gaussian for their variance components to be trusted. "
-            f"Use plain fit, with each row a term of its own and not part of a factor, or {_NUTS}."
+        if isinstance(comparison.posterior.gaussian, DiagonalGaussian):
+            finding += "It ignores correlations, which AutoFullCovariance would not. "
+        is_lost = layout.calls and not can_resample
+        return False, finding + (
+            "Reparameterise that site so that it is nearer to Gaussian." if is_lost else _CORRECT
         )
-    elif locals_.variance > MAX_GROUP_VARIANCE * groups:
-        finding = "The locals are far from Gaussian given the globals. "
-        finding += _RESAMPLE if locals_.can_resample else f"Reparameterise them, or {_NUTS}."
-    else:
-        adequate, finding = True, _GOOD
-        if k > MAX_PARETO_K:
-            finding += " Pareto k is high, but the weights hardly change any mean or sd."
-    return Diagnosis(
-        converged,
-        adequate,
-        k,
-        ess,
-        count,
-        float(ratios.mean()),
-        float(ratios.std()) / math.sqrt(max(len(ratios), 1)) if len(ratios) > 1 else math.nan,
-        log_evidence,
-        math.hypot(noise, gap),
-        f"{message} {finding}",
+    fault = _fault_of_locals(findings, are_resampled=False)
+    return not fault, fault or _GOOD
+
+
+def _beyond_correction(findings: Findings) -> str:
+    """Modes whose place is not known, and data that the model does not explain."""
+    gaps = {
+        mode.site: mode.log_mass - findings.log_evidence
+        for mode in findings.modes.rivals
+        if not mode.gaussian
+    }
+    gaps |= {findings.locals.other_mode: 0.0} if findings.locals.other_mode else {}
+    for site, gap in gaps.items():
+        if gap > -RIVAL_NATS:
+            return (
+                f"{_other_mode(site, gap)} If that is only a change of labels or signs, rule it "
+                "out by a constraint. Otherwise there may be more: try other seeds, or fit each "
+                "mode from its own init_loc_fn."
+            )
+    if not findings.is_misfit:
+        return ""
+    return (
+        "The data are far from what the model predicts here. Either the search has missed a "
+        "better mode, or the model does not suit the data: try another seed or init_loc_fn, "
+        "and check the solver and the noise level."
     )
 
 
-def _next_step(comparison: Comparison, can_resample: bool) -> str:
-    step = f"Reparameterise it, start it elsewhere with init_loc_fn, or {_NUTS}."
-    if can_resample:
-        step = _RESAMPLE
-    elif comparison.joint.layout.calls:
-        step = "Reparameterise that site so that it is nearer to Gaussian."
-    if isinstance(comparison.posterior.gaussian, DiagonalGaussian):
+def _other_mode(site: str, log_ratio: float) -> str:
+    return (
+        f"The guide covers one mode, and another, at other values of {site!r}, holds about "
+        f"{math.exp(min(log_ratio, 99)):.2g} times as much mass."
+    )
+
+
+def _fault_of_locals(findings: Findings, *, are_resampled: bool) -> str:
+    locals_, tolerance = findings.locals, findings.comparison.tolerance
+    if locals_.bias > MAX_GAP * tolerance:
         return (
-            "It ignores correlations, so if there are any it is too narrow: use "
-            f"AutoFullCovariance. If there are none: {step}"
+            "The groups are too far from Gaussian for their variance components to be trusted. "
+            "Use plain fit, with each row a term of its own and not part of a factor."
         )
-    return step
+    if are_resampled and locals_.can_resample:
+        return ""
+    if locals_.shift > MAX_LOCAL_SHIFT * tolerance:
+        return f"The guide misses the skew or tails of some of {locals_.site!r}. {_CORRECT}"
+    if locals_.variance > MAX_GROUP_VARIANCE * locals_.num_groups:
+        remedy = "Reparameterise them." if are_resampled else _CORRECT
+        return f"The locals are far from Gaussian given the globals. {remedy}"
+    return ""

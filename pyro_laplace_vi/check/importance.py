@@ -72,10 +72,10 @@ def are_reliable(weights: Tensor, k: float) -> bool:
     )
 
 
-def resampled(weights: Tensor, count: int) -> Tensor:
-    """Indices in random order, by systematic resampling."""
+def resampled(weights: Tensor, count: int, order: Tensor | None = None) -> Tensor:
+    """Shuffled indices, picked at even steps of the total weight along an order of the draws."""
     # Evenly spaced picks from a Sobol sequence would all fall in one part of the space.
-    order = torch.randperm(len(weights)).to(weights.device)
-    levels = (torch.arange(count).to(weights) + torch.rand(()).to(weights)) / count
+    order = torch.randperm(len(weights)).to(weights.device) if order is None else order
+    levels = (torch.arange(count).to(weights) + 0.5) / count
     chosen = torch.searchsorted(weights[order].cumsum(0), levels).clamp(max=len(weights) - 1)
     return order[chosen[torch.randperm(count)]]

@@ -1,5 +1,7 @@
 """Looking for modes that the guide has missed, which importance weights can never show."""
 
+import math
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -9,9 +11,10 @@ from .. import budget
 from ..gaussian.draws import quadrature
 from ..gaussian.families import Gaussian
 from ..gaussian.paths import furthest
-from ..infer.modes import find_modes, is_same_mode
+from ..infer.modes import SAME_MODE, Mode, find_modes, is_same_mode
 from ..infer.start import MAX_CLIMBS
 from ..model.density import Density
+from .symmetry import is_copy, turned, turns
 
 NUM_STARTS = 16
 # Further out in a log or a logit, terms such as a Beta's normaliser cancel to rounding error.
@@ -22,6 +25,8 @@ MAX_DIM = 300
 FEWEST_AXES = 8
 PROBES_EACH_WAY = 5
 FEWEST_SCANNED, MOST_SCANNED = 256, 8192
+# A mode this far below the best holds too little mass for a single one of a summary's draws.
+NEGLIGIBLE_NATS = 8.0
 
 
 class OtherMode(NamedTuple):
@@ -30,14 +35,27 @@ class OtherMode(NamedTuple):
     site: str
     """Where it differs most from the guide."""
     gaussian: Gaussian | None = None
+    is_copy: bool = False
+    """Whether it is the guide's mode, or a heavier one, under other labels, signs or turns."""
 
 
-def heaviest_other_mode(
-    density: Density, q: Gaussian, origin: Gaussian, work: int
-) -> OtherMode | None:
+class Modes(NamedTuple):
+    own: Gaussian | None = None
+    """The Laplace approximation of the guide's mode, if there are others."""
+    others: tuple[OtherMode, ...] = ()
+    """The heaviest comes first."""
+
+    @property
+    def rivals(self) -> list[OtherMode]:
+        return [mode for mode in self.others if not mode.is_copy]
+
+
+def find_other_modes(
+    density: Density, q: Gaussian, origin: Gaussian, log_evidence: float, work: int
+) -> Modes:
     """Climb from peaks along the axes, and from a scatter of points if `work` allows each step."""
     if q.dim > MAX_DIM:
-        return None
+        return Modes()
     reach = (2 * origin.loc.abs() + q.loc.abs()).maximum(5 * q.sd)
     points = _peaks_along_axes(density, q, reach)
     cost = NUM_STARTS * (q.dim + 12) * (density.plan.work + q.dim**2) + density.plan.overhead
@@ -46,19 +64,34 @@ def heaviest_other_mode(
             [points, _scatter(q, reach, bool(density.layout.enumerated or len(points)))]
         )
     if not len(points):
-        return None
+        return Modes()
     z, _ = quadrature(2 * q.dim + 16, q.loc)
-    found: list[tuple[Gaussian, float]] = []
-    for other, _ in find_modes(density, points, gradients=True, every=True, known=q).modes:
+    found: list[tuple[float, Mode]] = []
+    for mode in find_modes(density, points, gradients=True, every=True, known=q).modes:
+        other = mode.gaussian
         shift = (other.loc - q.loc) * density.layout.constrained(q.loc)
         if shift.abs().max() < MAX_LOG_DISTANCE and not is_same_mode(q, other):
-            ratios = density.log_joint(other.unwhiten(z)) - other.log_density(z)
-            found.append((other, float(ratios.mean())))
-    if not found:
-        return None
-    heaviest, log_mass = max(found, key=lambda pair: pair[1])
-    site = density.layout.site_of(furthest(q, heaviest))
-    return OtherMode(log_mass, site, heaviest)
+            log_mass = float((density.log_joint(other.unwhiten(z)) - other.log_density(z)).mean())
+            found += [(log_mass, mode)] * (log_mass > log_evidence - NEGLIGIBLE_NATS)
+    return _with_copies_marked(density, q, found) if found else Modes()
+
+
+def _with_copies_marked(density: Density, q: Gaussian, found: list[tuple[float, Mode]]) -> Modes:
+    distinct = find_modes(density, q.loc[None], gradients=True, every=True).modes[:1]
+    own, angles, others = q, q.loc.new_zeros(0, q.dim), []
+    if distinct and is_same_mode(q, distinct[0].gaussian):
+        own, angles = distinct[0].gaussian, turns(density, distinct[0], [mode for _, mode in found])
+    else:
+        distinct = []
+    for log_mass, mode in sorted(found, key=lambda pair: -pair[0]):
+        is_known = any(is_copy(density.layout, known, mode, angles) for known in distinct)
+        distinct += [] if is_known else [mode]
+        site = density.layout.site_of(furthest(q, mode.gaussian))
+        others.append(OtherMode(log_mass, site, mode.gaussian, is_known))
+    # The nearest copies bound each mode, and the search may have passed over them.
+    for mode, step in product(distinct, [*angles, *-angles]):
+        others.append(OtherMode(-math.inf, "", turned(mode, step).gaussian, is_copy=True))
+    return Modes(own, tuple(others))
 
 
 def _scatter(q: Gaussian, reach: Tensor, is_rugged: bool) -> Tensor:
@@ -78,31 +111,31 @@ def _scatter(q: Gaussian, reach: Tensor, is_rugged: bool) -> Tensor:
 def _peaks_along_axes(density: Density, q: Gaussian, reach: Tensor) -> Tensor:
     """Where the density, moving out from the mean in one coordinate, rises again.
 
-    A few values show whether it does, as it will for a period or a mixture's location. Only then is
+    A few probes show whether it does, as it will for a period or a mixture's location. Only then is
     the axis scanned.
     """
-    sites = density.layout.sites.values()
     # A constrained coordinate has no units, so its range is known.
     least = density.layout.constrained(q.loc).to(q.loc)
-    ranks = torch.cat([torch.arange(site.size) for site in sites]).to(q.loc.device)
     count = max(FEWEST_AXES, budget.STEP_WORK // (2 * PROBES_EACH_WAY * density.plan.work))
-    axes = ranks.argsort(stable=True)[:count]
+    axes = density.layout.leading(count)
     lines = torch.eye(q.dim).to(q.loc)[axes] * 3 * reach.maximum(least)
 
-    def along(lines: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-        points = q.loc + shares[:, None] * lines[:, None]
-        return points, density.log_joint(points.flatten(0, 1)).view(len(lines), -1)
-
-    shares = 0.4 ** torch.arange(PROBES_EACH_WAY).flip(0).to(q.loc)
-    _, values = along(torch.cat([lines, -lines]), shares)
-    rises = (values - values.cummin(1).values).nan_to_num(0.0, 0.0, 0.0).amax(1).view(2, -1).amax(0)
+    both_ways = torch.cat([lines, -lines])[:, None]
+    steps = 0.5 ** torch.arange(PROBES_EACH_WAY).flip(0).to(q.loc)[:, None] * both_ways
+    values, gradients, _ = density.evaluate(q.loc + steps.flatten(0, 1))
+    values = values.view(len(steps), -1)
+    # The slope leads outwards from halfway to another mode on, so some probe sees that it does.
+    slopes = (gradients.view_as(steps) * steps).sum(-1) * ((steps / q.sd).norm(dim=-1) > SAME_MODE)
+    rises = (values - values.cummin(1).values).nan_to_num(0.0, 0.0, 0.0).maximum(slopes)
+    rises = rises.amax(1).view(2, -1).amax(0)
     rises, rugged = rises.topk(min(MAX_CLIMBS, len(rises)))
     if not len(lines := lines[rugged[rises > 1]]):
         return lines
     count = max(
         density.plan.affordable(budget.STAGE_WORK // len(lines), MOST_SCANNED), FEWEST_SCANNED
     )
-    points, values = along(lines, torch.linspace(-1, 1, count).to(q.loc))
+    points = q.loc + torch.linspace(-2, 2, count).to(q.loc)[:, None] * lines[:, None]
+    values = density.log_joint(points.flatten(0, 1)).view(len(lines), -1)
     is_peak = (values > values.roll(1, 1)) & (values > values.roll(-1, 1))
     is_peak[:, count // 2 - 1 : count // 2 + 1] = False
     return points[is_peak][values[is_peak].argsort(descending=True)[:MAX_CLIMBS]]

@@ -175,7 +175,7 @@ def _choose(joint: Joint, start: Tensor, program: Program, may_nest: bool) -> tu
     with suppress(RuntimeError, OutOfRuns):
         blocks = find_blocks(joint, start) if may_nest and not layout.calls else None
         if blocks is None or len(blocks.index) < MIN_GROUPS:
-            return AutoFullCovariance(program.model), "the default"
+            return _without_groups(layout, program)
         singles = Blocks(torch.arange(layout.dim, device=start.device)[:, None], layout.dim)
         if layout.dim >= MIN_DIAGONAL_DIM and are_independent(joint, start, singles):
             return AutoMeanField(program.model), "as the latents are independent of each other"
@@ -186,4 +186,10 @@ def _choose(joint: Joint, start: Tensor, program: Program, may_nest: bool) -> tu
             guide = AutoNestedLaplace.of_blocks(program.model, blocks)
             names = ", ".join(map(repr, blocks.sites(layout)))
             return guide, f"as {names} form {groups:,} groups that are independent given the rest"
+    return _without_groups(layout, program)
+
+
+def _without_groups(layout: Layout, program: Program) -> tuple[BaseGuide, str]:
+    if layout.dim > MAX_DENSE_DIM:
+        return AutoMeanField(program.model), "as there are too many latents for a dense covariance"
     return AutoFullCovariance(program.model), "the default"

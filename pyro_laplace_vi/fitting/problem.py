@@ -8,6 +8,8 @@ from pyro.infer import ELBO
 from pyro.optim import PyroOptim
 
 from ..approx.posterior import Posterior
+from ..correct.chains import can_run_chains
+from ..correct.job import Allowance, Job
 from ..infer.estimators.score import ScoreEstimator
 from ..model.joint import Joint
 from ..tolerance import DEFAULT_TOLERANCE, PAID_TOLERANCE
@@ -23,6 +25,7 @@ class Settings(NamedTuple):
     loss: ELBO | None
     optim: PyroOptim | None
     tolerance: float | None
+    correct: bool
     max_steps: int
     callback: Callback | None
     progress: bool
@@ -43,6 +46,16 @@ class Problem:
     @property
     def joint(self) -> Joint:
         return self.analysis.joint
+
+    @property
+    def corrects(self) -> bool:
+        """A simulator's ROM holds only near its runs, which a correction would leave."""
+        return self.settings.correct and not self.joint.layout.calls
+
+    @property
+    def has_chains(self) -> bool:
+        """Whether Markov chains will be at hand, which can mend whatever the guide misses."""
+        return self.corrects and can_run_chains(self.joint, Job(self.tolerance, Allowance()))
 
     @property
     def tolerance(self) -> float:

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-import torch
-
 from .. import budget
-from ..approx.nested.posterior import DRAWS_PER_WEIGHT, Unsound
+from ..approx.nested.posterior import Unsound
 from ..approx.posterior import Posterior
 from ..blackbox.search import Search
 from ..errors import ModelError
@@ -19,7 +17,14 @@ from ..infer.objective import Objective, State
 from ..infer.start import find_start, prior_gaussian
 from ..infer.status import Status
 from ..infer.step import NEWTON, QUASI_NEWTON, Optimiser, Stepper
-from ..infer.stopping import FixedDraws, FreshDraws, NoDraws, StoppingRule
+from ..infer.stopping import (
+    MANY_PARTICLES,
+    MAX_PARTICLES,
+    FixedDraws,
+    FreshDraws,
+    NoDraws,
+    StoppingRule,
+)
 from ..model.gradient_check import wrong_gradients
 from ..model.joint import Joint
 from ..pyro_api.optimizer_base import NaturalOptimizer
@@ -86,8 +91,8 @@ def _by_gradients(problem: Problem, start: Posterior) -> Iterator[Report]:
     loss, joint, tolerance = problem.settings.loss, problem.joint, problem.tolerance
     kind = "Pathwise VI" if isinstance(loss, Estimator | None) else f"Pyro's {type(loss).__name__}"
     method = f"{kind}, as the model has gradients."
-    may_enrich, richer = loss is None, None
-    for report in _described(_pathwise(problem, start, OPTIMISER_SHARE), method):
+    may_enrich, richer = loss is None and not problem.has_chains, None
+    for report in _described(_pathwise(problem, start), method):
         # A Gaussian that is about to be improved on needs no polishing.
         is_near = (
             report.status is Status.CONVERGED or report.remaining < OPTIMISER_SHARE * tolerance
@@ -99,17 +104,10 @@ def _by_gradients(problem: Problem, start: Posterior) -> Iterator[Report]:
         yield report
     if richer is not None:
         yield report._replace(status=None)
-        weights = sum(map(torch.numel, richer.marginal(joint).params.values())) - sum(
-            map(torch.numel, joint.params.values())
-        )
-        # The richer family leaves next to no error, so the optimiser gets the whole tolerance.
-        particles = max(report.num_particles, DRAWS_PER_WEIGHT * weights)
-        yield from _described(_pathwise(problem, richer, 1.0, particles), method)
+        yield from _described(_pathwise(problem, richer, report.num_particles), method)
 
 
-def _pathwise(
-    problem: Problem, start: Posterior, share: float, particles: int = 0
-) -> Iterator[Report]:
+def _pathwise(problem: Problem, start: Posterior, particles: int = 0) -> Iterator[Report]:
     """One of Pyro's losses cannot tell how far is left, so an estimator of ours judges it."""
     loss, optim, q = problem.settings.loss, problem.settings.optim, start.gaussian
     plan = (density := start.marginal(problem.joint)).plan
@@ -124,13 +122,15 @@ def _pathwise(
     rule: StoppingRule
     if saves_draws and density.linear_predictors is not None:
         # Seven nodes integrate an exponential to 1%, up to an sd of 2.
-        rule = NoDraws(QuadratureEstimator(7), problem.tolerance, share)
+        rule = NoDraws(QuadratureEstimator(7), problem.tolerance)
     elif estimator.resample:
-        rule = FreshDraws(estimator, problem.tolerance, share)
+        rule = FreshDraws(estimator, problem.tolerance)
     else:
         # The draws that test the answer also refine it, so a cheap model gets more of them.
         count = plan.affordable(budget.STEP_WORK + plan.overhead, 2 ** min(8 + q.dim, 11))
-        rule = FixedDraws(estimator, problem.tolerance, share, count)
+        rule = FixedDraws(estimator, problem.tolerance, count)
+        if is_fixed and problem.has_chains:  # A guide that needs more is far from the posterior.
+            rule.most_particles = max(count, particles, MANY_PARTICLES)
         if saves_draws and plan.pilot_size < particles:
             yield from _if_already_there(start, problem.joint, plan.pilot_size, rule.bound)
     optimiser = _optimiser(problem, start, NEWTON if estimator.resample else QUASI_NEWTON)
@@ -155,8 +155,16 @@ def _by_values(
     loss, origin = problem.settings.loss, problem.start.gaussian
     estimator = loss or ScoreEstimator(particles or max(32, 4 * origin.dim))
     optimiser = _optimiser(problem, start, NEWTON)
+    most = MANY_PARTICLES // 4 if loss is None and problem.corrects else MAX_PARTICLES
     reports = descend_by_values(
-        start, problem.joint, estimator, optimiser, problem.tolerance, origin, may_grow=loss is None
+        start,
+        problem.joint,
+        estimator,
+        optimiser,
+        problem.tolerance,
+        origin,
+        may_grow=loss is None,
+        most_particles=most,
     )
     kind = "Multifidelity" if isinstance(loss, MultifidelityEstimator) else "Score-function"
     return _described(reports, f"{kind} VI, as {cause}.")

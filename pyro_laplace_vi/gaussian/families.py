@@ -185,6 +185,10 @@ class Gaussian(ABC):
 class FullGaussian(Gaussian):
     """`factor` is lower triangular with a positive diagonal."""
 
+    @classmethod
+    def of_draws(cls, x: Tensor) -> Self:
+        return cls.from_root(x.mean(0), (x - x.mean(0)).T / math.sqrt(len(x)))
+
     @property
     def size(self) -> int:
         return self.dim * (self.dim + 3) // 2

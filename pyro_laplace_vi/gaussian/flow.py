@@ -1,4 +1,7 @@
-"""A small normalising flow: a skew in each coordinate, and spreads that follow the scales."""
+"""A small normalising flow: a skew in each coordinate, and spreads that follow the scales.
+
+Nothing trains it. Nested guides that were stored in formats 1 and 2 hold one, and need it to open.
+"""
 
 from typing import NamedTuple
 
@@ -7,6 +10,8 @@ from torch import Tensor
 
 # The mean of sqrt(1 + z^2) for a standard normal. Subtracting it keeps the mean where it was.
 OFFSET = 1.3545
+# With more globals than this, no spread follows a scale.
+MAX_FLOW_DIM = 256
 
 
 class Flow(NamedTuple):

@@ -12,13 +12,12 @@ from ..gaussian.families import Gaussian, diagonal
 from ..model.density import assign
 from ..model.joint import Joint
 from ..roms.surrogate import Surrogate
-from ..tolerance import OPTIMISER_SHARE
 from .estimators.score import ScoreEstimator
 from .improper import require_bounded, require_falling
 from .objective import REVIEW_INTERVAL, Objective, State
 from .status import Status
 from .step import Stepper
-from .stopping import FreshDraws, StoppingRule
+from .stopping import MAX_PARTICLES, FreshDraws, StoppingRule
 
 
 class PaidRuns(NamedTuple):
@@ -90,10 +89,12 @@ def descend_by_values(
     origin: Gaussian,
     *,
     may_grow: bool,
+    most_particles: int = MAX_PARTICLES,
 ) -> Iterator[Report]:
     """The same where each draw is paid for. Without `may_grow`, the batch keeps its size."""
     # Past 8 steps in a test the batch grows, so that `max_steps` is not reached.
-    rule = FreshDraws(estimator, tolerance, OPTIMISER_SHARE, 8 if may_grow else math.inf)
+    rule = FreshDraws(estimator, tolerance, 8 if may_grow else math.inf)
+    rule.most_particles = most_particles
     for report in descend(start, joint, rule, optimiser, origin):
         assert estimator.last_batch is not None
         x, values = estimator.last_batch

@@ -42,6 +42,6 @@ EXPLANATIONS = {
         "No run of the simulator changed the likelihood, so its latents are left at their prior. "
         "Check that the model uses its outputs, and that the prior covers where they vary."
     ),
-    Status.INTERRUPTED: "The fit was interrupted. The guide holds the last good state.",
+    Status.INTERRUPTED: "The fit was interrupted. The result holds the last good state.",
     Status.STOPPED: "The callback stopped the fit before it converged.",
 }

@@ -29,10 +29,9 @@ MAX_PARTICLES = 2**17
 
 
 class StoppingRule(ABC):
-    """:param share: How much of the tolerance the optimiser aims at while draws are few."""
-
-    def __init__(self, estimator: Estimator, tolerance: float, share: float) -> None:
-        self.estimator, self.tolerance, self.share = estimator, tolerance, share
+    def __init__(self, estimator: Estimator, tolerance: float) -> None:
+        self.estimator, self.tolerance = estimator, tolerance
+        self.most_particles = MAX_PARTICLES
         self.remaining = math.inf
         """The size of the step that the last estimate asked for."""
         self.culprit = 0
@@ -52,11 +51,11 @@ class StoppingRule(ABC):
     def bound(self) -> float:
         """A posterior that needs many draws is far from Gaussian, so precision is worth less."""
         growth = max(1.0, self.batches * self.estimator.num_particles / MANY_PARTICLES) ** 0.25
-        return self.tolerance * min(self.share * growth, 1.0)
+        return self.tolerance * min(OPTIMISER_SHARE * growth, 1.0)
 
     def _grow(self, outcome: Outcome, factor: float, max_batches: float = 1) -> Status | None:
         """Take more draws for each test: in more batches up to `max_batches`, then larger ones."""
-        most = min(MAX_PARTICLES, budget.MEMORY // outcome.estimate.gaussian.dim)
+        most = min(self.most_particles, budget.MEMORY // outcome.estimate.gaussian.dim)
         if self.batches * self.estimator.num_particles >= most:
             return Status.NOISY
         if self.batches < max_batches:
@@ -77,10 +76,8 @@ class StoppingRule(ABC):
 class FixedDraws(StoppingRule):
     """Optimise on one set of draws, then test the answer on another."""
 
-    def __init__(
-        self, estimator: Estimator, tolerance: float, share: float, test_particles: int
-    ) -> None:
-        super().__init__(estimator, tolerance, share)
+    def __init__(self, estimator: Estimator, tolerance: float, test_particles: int) -> None:
+        super().__init__(estimator, tolerance)
         self.test_particles = test_particles
         self.testing = False
         self.elbos: list[float] = []
@@ -92,7 +89,7 @@ class FixedDraws(StoppingRule):
     def _check(self, outcome: Outcome) -> Status | None:
         estimate, settled = (
             outcome.estimate,
-            SETTLED * self.tolerance * self.share / OPTIMISER_SHARE,
+            SETTLED * self.tolerance,
         )
         # At a kink the gradient never vanishes, but no step along it helps.
         blocked = outcome.fraction < 0.1 and outcome.fraction * self.remaining < settled / 10
@@ -138,10 +135,8 @@ class FreshDraws(StoppingRule):
         That averages their noise as a larger batch would, and every draw also moves the guide.
     """
 
-    def __init__(
-        self, estimator: Estimator, tolerance: float, share: float, max_batches: float = 1
-    ) -> None:
-        super().__init__(estimator, tolerance, share)
+    def __init__(self, estimator: Estimator, tolerance: float, max_batches: float = 1) -> None:
+        super().__init__(estimator, tolerance)
         self.max_batches = max_batches
         self.steps: list[Tensor] = []
         self.last_test: tuple[Gaussian, Tensor] | None = None

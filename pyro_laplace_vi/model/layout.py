@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributions import Transform, constraints
 
 from ..simulators.signature import Signature
+from .rescaling import Rescaling
 from .supports import Image, elementwise, is_real, support_of
 
 
@@ -30,6 +31,7 @@ class Site:
     """Whether the support depends on other latents or on params."""
     active: Tensor | None = None
     """Over the batch shape, which entries count. The rest are masked out and get no coordinate."""
+    rescaling: Rescaling | None = None
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -164,6 +166,10 @@ class Layout:
         """Which coordinates belong to a constrained site, and so have no units."""
         flags = like.new_tensor([not is_real(site.support) for site in self.sites.values()]).bool()
         return flags.repeat_interleave(torch.tensor(self.sizes, device=like.device))
+
+    def leading(self, count: int) -> Tensor:
+        """Coordinates that stand for all: the first of every site, then the second, and so on."""
+        return torch.cat([torch.arange(size) for size in self.sizes]).argsort(stable=True)[:count]
 
     def site_of(self, coordinate: int) -> str:
         ends = torch.tensor(self.sizes).cumsum(0)

@@ -18,7 +18,7 @@ from ..recording.graph import EXPAND, MV, RESHAPE, Graph, OtherBranch, shape_of
 from ..recording.linear_predictors import LinearPredictors
 from ..recording.recorder import Unrecordable, record
 from ..seeding import seeded
-from ..simulators.ledger import Ledger, current_ledger
+from ..simulators.ledger import OutOfRuns, current_ledger
 from .batching import NUMERICAL_ERRORS, Batcher
 from .density import Evaluation
 from .joint import Joint
@@ -126,10 +126,7 @@ def recorded(joint: Joint, *, data_vary: bool = False) -> Joint:
     if joint.layout.calls or plan.batcher.last_resort or not plan.accepts_gradients:
         return joint
     data = _tensors(joint.program) if data_vary else []
-    with (
-        suppress(Unrecordable, RuntimeError, TypeError, IndexError, *NUMERICAL_ERRORS),
-        Ledger().open(),
-    ):
+    with suppress(Unrecordable, OutOfRuns, RuntimeError, TypeError, IndexError, *NUMERICAL_ERRORS):
         function = RecordedFunction(_record(joint, data))
         parts = {part.name: getattr(joint, part.name) for part in fields(joint)}
         parts["plan"] = _plan_of(function.graph, plan)
@@ -145,6 +142,8 @@ def _record(joint: Joint, data: Sequence[Tensor]) -> Graph:
     def run(point: Tensor, *_: Tensor) -> list[Tensor]:
         return [batcher.call(joint.at_point, point)]
 
+    (ledger := current_ledger()).reserve_evaluations(1)
+    ledger.count_evaluations(1)
     with seeded(0):
         return record(run, joint.example.clone(), *data)
 

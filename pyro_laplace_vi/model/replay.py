@@ -16,6 +16,7 @@ from .data import as_tensor, observe
 from .enumeration import Enumerate
 from .layout import Layout, Site
 from .program import Program
+from .rescaling import unconstrained_prior
 from .supports import bijection, is_real
 from .validity import checked_distributions
 
@@ -145,6 +146,10 @@ class Replay(Messenger):
                 f"Site {site.name!r} had shape {tuple(site.shape)} when the guide was set up and "
                 f"has {tuple(fn.shape())} now. Make a new guide for data of a new size."
             )
+        if site.rescaling is not None and (prior := unconstrained_prior(fn)):
+            mean, sd = site.rescaling.moments(*prior[1:])
+            unconstrained = mean + sd * unconstrained
+            self.log_jacobians.append(sd.log())
         if is_real(support := site.support_in(fn)):
             return unconstrained
         transform = bijection(support)

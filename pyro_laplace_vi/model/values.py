@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from .. import budget
@@ -29,6 +30,17 @@ def site_values(
         at_point = partial(_at_point, program, layout, rest)
         values |= map_in_chunks(at_point, x, max(1, budget.CHUNK // 2 // max(work, x.shape[-1])))
     return {name: values[name] for name in names}
+
+
+def as_seen(layout: Layout, x: Tensor) -> Tensor:
+    """Flat points with each coordinate constrained, where that can be done one by one."""
+    parts = []
+    for site, part in zip(layout.sites.values(), x.split(layout.sizes, -1)):
+        if not site.moves and site.shape == site.unconstrained_shape:
+            part = bijection(site.support)(site.unflatten(part)).reshape(len(x), -1)
+            part = part if site.positions is None else part[:, site.positions]
+        parts.append(part)
+    return torch.cat(parts, -1)
 
 
 def constrain(program: Program, layout: Layout, x: Tensor) -> dict[str, tuple[Tensor, Tensor]]:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..private_api import DispatchMode, aten, base_of, schema_of
 from .graph import INDEX, INDEX_SELECT, Graph, Node, nodes_in, require_branch, reshaped
+from .repeats import without_repeats
 from .rewrites import simplified
 
 # These take only a shape and a dtype from their operand.
@@ -42,7 +43,7 @@ def record(fn: Callable[..., Sequence[Tensor]], *inputs: Tensor, is_final: bool 
         outputs = list(map(recorder.operand, fn(*inputs)))
     if recorder.refusal is not None:  # The function may have caught it.
         raise recorder.refusal
-    return Graph(list(recorder.inputs.values()), outputs, recorder.checks)
+    return without_repeats(Graph(list(recorder.inputs.values()), outputs, recorder.checks))
 
 
 class _Traits(NamedTuple):

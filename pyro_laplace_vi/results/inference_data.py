@@ -1,11 +1,13 @@
 """A result as ArviZ's InferenceData."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..approx.draws import Draws
 from ..model.batching import map_in_loop
 from ..model.joint import Joint
 from ..model.log_joint import by_row, eliminate, is_factor, site_mask
@@ -14,13 +16,31 @@ from ..private_api import Message, is_deterministic
 from .extras import require
 from .log_likelihood import log_likelihood_rows
 
+# ArviZ expects a few long chains, so our many short ones are joined end to end in this many rows.
+JOINED_CHAINS = 4
+
+
+def in_chain_order(draws: Draws | None, count: int) -> tuple[Tensor, dict[str, Tensor]] | None:
+    """Evenly spaced draws of Markov chains, with their statistics by row and draw."""
+    if draws is None or not draws.chain_stats or count > len(draws.points):
+        return None
+    chosen = torch.arange(count) * len(draws.points) // count
+    rows = math.gcd(count, JOINED_CHAINS)
+    return chosen, {
+        name: v.flatten()[chosen].view(rows, -1) for name, v in draws.chain_stats.items()
+    }
+
 
 def to_inference_data(
-    joint: Joint, draws: dict[str, Tensor], x: Tensor | None, attrs: dict[str, str]
+    joint: Joint,
+    draws: dict[str, Tensor],
+    x: Tensor | None,
+    stats: dict[str, Tensor],
+    attrs: dict[str, str],
 ) -> Any:
     """`x` holds the draws' flat points, if the log likelihood is wanted."""
     arviz = require("arviz", '"arviz<1"')
-    sites = _example_sites(joint)
+    sites, chains = _example_sites(joint), max(map(len, stats.values()), default=1)
     observed = {
         n: m for n, m in sites.items() if m["is_observed"] and n not in joint.layout.derived
     }
@@ -30,7 +50,8 @@ def to_inference_data(
     }
     dims = {name: _dims(name, sites[name], shape) for name, shape in shapes.items()}
     data = arviz.from_dict(
-        posterior=_as_one_chain(draws),
+        posterior=_by_chain(draws, chains),
+        sample_stats={name: value.cpu().numpy() for name, value in stats.items()} or None,
         observed_data={name: value.cpu().numpy() for name, value in shown.items()} or None,
         dims=dims,
     )
@@ -44,14 +65,16 @@ def to_inference_data(
         if not counted.all():  # LOO must not count masked rows.
             values[name], own_dims[name] = rows[:, counted], [f"{name}_counted"]
     if values:
-        data.add_groups(log_likelihood=arviz.dict_to_dataset(_as_one_chain(values), dims=own_dims))
+        data.add_groups(
+            log_likelihood=arviz.dict_to_dataset(_by_chain(values, chains), dims=own_dims)
+        )
     data.attrs.update(attrs)
     data.posterior.attrs.update(attrs)
     return data
 
 
-def _as_one_chain(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value[None].cpu().numpy() for name, value in values.items()}
+def _by_chain(values: dict[str, Any], chains: int) -> dict[str, Any]:
+    return {name: value.unflatten(0, (chains, -1)).cpu().numpy() for name, value in values.items()}
 
 
 def _example_sites(joint: Joint) -> dict[str, Message]:

@@ -8,6 +8,7 @@ import pyro
 import torch
 from torch import Tensor
 
+from ..approx.draws import Draws
 from ..check.check import Check
 from ..check.diagnosis import Diagnosis
 from ..errors import CheckpointError
@@ -33,6 +34,7 @@ from ..simulators.ledger import Ledger
 from ..simulators.signature import Signature
 from ..storage import archive
 from ..tolerance import DEFAULT_TOLERANCE
+from .answer import Answer
 from .fitted_model import FittedModel
 from .result import Result
 
@@ -97,7 +99,10 @@ def load(
     steps = [Step(**step) for step in saved["steps"]]
     diagnosis = saved["diagnosis"] and Diagnosis(**saved["diagnosis"])
     outcome = guide, Status(status), message, reason, steps
-    return Result(*outcome, posterior, fitted, ledger, check, saved["seed"], diagnosis)
+    draws = tree_map_only(Tensor, lambda part: part.to(origin.loc.device), saved.get("draws"))
+    answer = Answer(posterior, check, draws and Draws(**draws))
+    misses = saved.get("guide_misses", False)
+    return Result(*outcome, answer, fitted, ledger, saved["seed"], diagnosis, misses)
 
 
 def _paid_runs(saved: dict[str, Any], joint: Joint, q: Gaussian) -> PaidRuns:

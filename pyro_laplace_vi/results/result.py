@@ -1,9 +1,11 @@
 """What `fit` returns."""
 
+import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from html import escape
 from typing import TYPE_CHECKING, Any, cast
@@ -12,24 +14,26 @@ import torch
 from torch import Tensor
 
 from .. import budget
+from ..approx.draws import Draws
 from ..approx.posterior import Posterior
-from ..check.check import Check
 from ..check.diagnosis import Diagnosis, Findings, judge
-from ..errors import require_positive
+from ..errors import PoorFitWarning, require_positive
 from ..fitting.history import Step, stored_values
 from ..fitting.identity import describe
 from ..gaussian.draws import SUMMARY_DRAWS
-from ..infer.status import Status
+from ..infer.status import EXPLANATIONS, Status
 from ..model.layout import Layout
 from ..model.threads import threads_for
 from ..pyro_api.guides.base import BaseGuide
 from ..seeding import seeded
 from ..simulators.ledger import Ledger
 from ..storage import archive
+from .answer import Answer
 from .fitted_model import FittedModel
-from .inference_data import to_inference_data
+from .inference_data import in_chain_order, to_inference_data
 from .plots import MAX_CORRELATED, MAX_MARGINALS, plot_fit
-from .sampling import draw_sites
+from .posterior_guide import PosteriorGuide
+from .sampling import check_request, sites_at
 from .summary import labels_of, summarise
 
 if TYPE_CHECKING:
@@ -41,22 +45,42 @@ MAX_SUMMARY_ENTRIES = 1000
 
 @dataclass(eq=False, repr=False)
 class Result:
-    """A fitted guide, and how the fit went."""
+    """A posterior, the guide that it began as, and how the fit went."""
 
-    guide: BaseGuide
+    _guide: BaseGuide
     status: Status
     message: str
     reason: str
     """What `fit` chose to do, and why."""
     history: list[Step]
-    _posterior: Posterior
+    _answer: Answer
     _model: FittedModel
     _ledger: Ledger
-    _check: Check
     _seed: int
     diagnosis: Diagnosis | None = None
     """The latest check. `fit` makes one if it converges."""
+    _guide_misses: bool = False
+    """Whether the guide alone is outside the tolerance, and its correction is the answer."""
     _calls: int = 0
+
+    @property
+    def guide(self) -> BaseGuide:
+        """The fitted autoguide, without any correction."""
+        if self._guide_misses:
+            message = (
+                "This guide alone misses the tolerance, so fit corrected it. For the corrected "
+                "answer, give result.posterior to Predictive, or use result.sample."
+            )
+            warnings.warn(message, PoorFitWarning, stacklevel=2)
+        return self._guide
+
+    @property
+    def posterior(self) -> PosteriorGuide:
+        """The final answer as a guide for `Predictive`, with its enumerated sites."""
+        layout = self._layout
+        width = layout.dim + sum(layout.derived[name].numel() for name in layout.enumerated)
+        model = self._model.joint.program.model
+        return PosteriorGuide(self._guide, model, self.sample, self._usual_count(width))
 
     @property
     def converged(self) -> bool:
@@ -82,18 +106,17 @@ class Result:
         num_samples: int = 1000,
         *,
         sites: Sequence[str] | None = None,
-        resample: bool = False,
+        resample: bool | None = None,
         seed: int | None = None,
     ) -> dict[str, Tensor]:
         """Posterior draws of the latent, deterministic and enumerated sites.
 
-        They are shuffled quasi-random points: each follows the guide exactly, and their averages
-        have less error than those of independent draws.
+        A corrected fit holds thousands of draws, and makes more if more are asked for.
 
         :param sites: Only these sites. A site that depends on a simulator's outputs costs a run
             for each draw, so it is drawn only if it is named here.
-        :param resample: Correct the draws toward the posterior by Pareto-smoothed importance
-            resampling, which recovers skew and tails. Some draws then repeat.
+        :param resample: False gives the guide's own draws. True corrects them even if `fit` did
+            not.
         :param seed: By default each call gives new draws, in a sequence fixed by the fit's seed.
         """
         if seed is None:
@@ -101,27 +124,36 @@ class Result:
             seed = self._seed + self._calls
         layout = self._layout
         names = [*layout.sites, *layout.free_derived] if sites is None else sites
-        wanted = {names} if isinstance(names, str) else set(names)
-        runs_model = resample or bool(layout.moving or wanted & layout.derived.keys())
-        with self._in_use(runs_model, is_paid=bool(layout.simulated & wanted)), seeded(seed):
-            return draw_sites(self._posterior, self._check, num_samples, names, resample=resample)
+        names = [names] if isinstance(names, str) else names
+        check_request(layout, num_samples, names)
+        runs_model = bool(layout.moving or layout.derived.keys() & set(names))
+        with self._in_use(runs_model, is_paid=bool(layout.simulated & set(names))), seeded(seed):
+            answer = self._answer_for(num_samples, resample)
+            blocks = answer.points(num_samples, answer.choose(num_samples))
+            return sites_at(self._model.joint, blocks, num_samples, names)
 
     def summary(
         self,
         num_samples: int | None = None,
         *,
         sites: Sequence[str] | None = None,
-        resample: bool = False,
+        resample: bool | None = None,
     ) -> "pd.DataFrame":
         """The mean, sd and quantiles of each entry of each site.
 
-        :param num_samples: By default 4,096, or down to 256 for a very large model.
+        If the fit was corrected, `mcse` is a bound on the Monte Carlo error of each mean.
+
+        :param num_samples: By default all the draws that are held, or else 4,096. A very large
+            model takes as few as 256.
         :param sites: By default all latents, and the deterministic sites of up to 1,000 entries.
         :param resample: As for `sample`.
         """
-        names = self._small_sites() if sites is None else sites
-        num_samples = self._usual_count() if num_samples is None else num_samples
-        return summarise(self.sample(num_samples, sites=names, resample=resample, seed=0))
+        names, held = self._small_sites() if sites is None else sites, self._answer.draws
+        count = self._usual_count() if num_samples is None else num_samples
+        table = summarise(self.sample(count, sites=names, resample=resample, seed=0))
+        if held is not None and resample is not False:
+            table["mcse"] = table["sd"] / math.sqrt(min(held.ess, count))
+        return table
 
     def diagnose(self, num_draws: int = SUMMARY_DRAWS, *, num_runs: int = 0) -> Diagnosis:
         """Check the guide against the posterior by importance weights, and look for other modes.
@@ -131,13 +163,16 @@ class Result:
         """
         require_positive(num_draws=num_draws)
         with self._in_use(True, is_paid=num_runs > 0):
-            self._diagnose(partial(self._check.thoroughly, num_draws=num_draws, num_runs=num_runs))
+            self._diagnose(
+                partial(self._answer.check.thoroughly, num_draws=num_draws, num_runs=num_runs)
+            )
         return cast(Diagnosis, self.diagnosis)
 
     def to_arviz(self, num_samples: int = 2000, *, log_likelihood: bool | None = None) -> Any:
         """An `arviz.InferenceData`, with plates as dimensions, and the verdict in its `attrs`.
 
-        The draws form one chain, so ArviZ gives no R-hat: it could say nothing about this fit.
+        Only draws from Markov chains are given as several chains, with `sample_stats`. Any others
+        form one chain, so ArviZ gives no R-hat: it could say nothing about them.
 
         :param log_likelihood: Whether to include it. By default yes, unless it would cost
             simulator runs or hold over 4 GB.
@@ -147,24 +182,21 @@ class Result:
             log_likelihood = (
                 not joint.layout.calls and count * joint.layout.num_observed <= budget.MAX_OUTPUT
             )
-        points: list[Tensor] = []
+        names = [
+            *self._small_sites(),
+            *(n for n in joint.layout.enumerated if n in joint.layout.free_derived),
+        ]
+        check_request(joint.layout, count, names)
         with self._in_use(True, is_paid=log_likelihood), seeded(0):
-            names = [
-                *self._small_sites(),
-                *(n for n in joint.layout.enumerated if n in joint.layout.free_derived),
-            ]
-            draws = draw_sites(
-                self._posterior,
-                self._check,
-                count,
-                names,
-                points=points if log_likelihood else None,
-            )
-            x = joint.solved(torch.cat(points)) if points else None
+            answer = self._answer_for(count, None)
+            chosen, stats = in_chain_order(answer.draws, count) or (answer.choose(count), {})
+            blocks: Iterable[Tensor] = answer.points(count, chosen)
+            blocks = list(blocks) if log_likelihood else blocks
+            draws = sites_at(joint, blocks, count, names)
+            x = joint.solved(torch.cat(list(blocks))) if log_likelihood else None
             verdict = self.diagnosis.verdict if self.diagnosis else self.message
-            return to_inference_data(
-                joint, draws, x, {"status": self.status.value, "verdict": verdict}
-            )
+            attrs = {"status": self.status.value, "verdict": verdict}
+            return to_inference_data(joint, draws, x, stats, attrs)
 
     def plot(self, sites: Sequence[str] | None = None) -> Any:
         """A matplotlib figure of convergence, marginals, correlations and the most correlated pair.
@@ -178,7 +210,7 @@ class Result:
         columns = torch.cat([value.reshape(count, -1).double() for value in draws.values()], 1)
         varying = (columns != columns[0]).any(0).nonzero()[:MAX_CORRELATED, 0]
         labels = labels_of(draws)
-        title = f"{type(self.guide).__name__}: {self.status}"
+        title = f"{type(self._guide).__name__}: {self.status}"
         if self.diagnosis is not None and self.diagnosis.adequate is not None:
             title += ", a good match" if self.diagnosis.adequate else ", a poor match"
         title += f" (of {len(labels):,} entries, the first are shown)" * (
@@ -190,13 +222,18 @@ class Result:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the result to one file, which `load` reads. It holds no code and no data."""
-        guide, check, model, paid = self.guide, self._check, self._model, self._check.paid
+        guide, model, (posterior, check) = (
+            self._guide,
+            self._model,
+            (self._answer.posterior, self._answer.check),
+        )
+        paid, draws = check.paid, self._answer.draws
         with self._in_use(False):
             content = {
-                "model": model.description or describe(model.joint, self._posterior.centre),
+                "model": model.description or describe(model.joint, posterior.centre),
                 "outputs": [call.outputs for call in self._layout.calls],
                 "guide": [type(guide).__name__, guide.options()],
-                "values": stored_values(guide, self._posterior, model.params),
+                "values": stored_values(guide, posterior, model.params),
                 "steps": [vars(step) for step in self.history],
                 "outcome": [self.status, self.message, self.reason],
                 "counts": [self.num_runs, self.num_crashes, self.num_failures],
@@ -208,18 +245,51 @@ class Result:
                 "rival": paid.rival,
                 "is_misfit": check.is_misfit,
                 "versions": model.versions,
+                "draws": draws and vars(draws),
+                "guide_misses": self._guide_misses,
             }
             archive.write(archive.full_path(path), content)
 
     def check_quickly(self) -> Findings:
         """The check that `fit` makes, which also sets `diagnosis`."""
-        return self._diagnose(partial(self._check.quickly, ledger=self._ledger))
+        return self._diagnose(partial(self._answer.check.quickly, ledger=self._ledger))
+
+    def correct(self, findings: Findings) -> Generator[Draws, None, None]:
+        """The correction that `fit` makes. The result is whole after each round of it."""
+        for answer in replace(self._answer, modes=findings.modes).improvements(self._ledger):
+            self._answer = answer
+            yield cast(Draws, answer.draws)
+
+    def conclude(self, findings: Findings) -> None:
+        """Bring the status, the reason and the diagnosis in line with the correction."""
+        if (draws := self._answer.draws) is None:
+            return
+        if self.status in (Status.STALLED, Status.NOISY) and draws.fault:
+            self.message = "The fit did not converge, and result.diagnosis says why."
+        elif self.status is not Status.INTERRUPTED:
+            self.status, self.message = Status.CONVERGED, EXPLANATIONS[Status.CONVERGED]
+        self.reason += f" The guide was corrected by {draws.method}."
+        self._guide_misses = self._answer.error_of_guide() > self._answer.check.tolerance
+        self.diagnosis = judge(findings, self.converged, self.message, draws)
+
+    def let_go_of(self, guide: BaseGuide) -> None:
+        """Keep a copy of a guide that is about to be trained further."""
+        self._guide = guide.snapshot() if self._guide is guide else self._guide
 
     def _diagnose(self, check: Callable[[Posterior], Findings]) -> Findings:
         with seeded(self._seed), threads_for(self._model.joint):
-            findings = check(self._posterior)
-        self.diagnosis = judge(findings, self.converged, self.message)
+            findings = check(self._answer.posterior)
+        self.diagnosis = judge(findings, self.converged, self.message, self._answer.draws)
         return findings
+
+    def _answer_for(self, count: int, resample: bool | None) -> Answer:
+        answer, held = self._answer, self._answer.draws
+        if resample is False or (held is None and not resample):
+            return replace(answer, draws=None)
+        if held is not None and count <= len(held.points):
+            return answer
+        self._model.require_same_data()
+        return answer.with_room_for(count, self._ledger)
 
     @contextmanager
     def _in_use(self, runs_model: bool, *, is_paid: bool = False) -> Iterator[None]:
@@ -243,13 +313,15 @@ class Result:
         )
         return [*layout.sites, *(name for name in small if name not in layout.enumerated)]
 
-    def _usual_count(self) -> int:
-        return min(max(budget.MEMORY // self._layout.dim, 256), SUMMARY_DRAWS)
+    def _usual_count(self, width: int = 0) -> int:
+        draws = self._answer.draws
+        most = SUMMARY_DRAWS if draws is None else len(draws.points)
+        return min(max(budget.MEMORY // (width or self._layout.dim), 256), most)
 
     def __repr__(self) -> str:
         elbo = f", elbo={self.history[-1].elbo:.6g}" if self.history else ""
         return (
-            f"Result(status={self.status.value!r}, guide={type(self.guide).__name__}, "
+            f"Result(status={self.status.value!r}, guide={type(self._guide).__name__}, "
             f"steps={len(self.history)}{elbo})"
         )
 

@@ -12,7 +12,7 @@ import torch
 from ..errors import CheckpointError
 
 FORMAT = "pyro_laplace_vi"
-VERSION = 2
+VERSION = 3
 
 
 class DamagedFile(CheckpointError):

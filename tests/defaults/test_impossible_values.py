@@ -11,9 +11,7 @@ from pyro.distributions.transforms import AffineTransform, ExpTransform
 from pyro.infer import Predictive, Trace_ELBO
 
 from pyro_laplace_vi import AutoFullCovariance, ModelError, NaturalGradient, ScoreELBO
-from tests.models import fit, poor_fit, train
-
-may_stall = pytest.mark.filterwarnings("ignore::pyro_laplace_vi.ConvergenceWarning")
+from tests.models import fit, train
 
 
 def shifted_exponential(shift, rate=1.0):
@@ -26,7 +24,6 @@ def grid_moments(log_density, low, high):
     return (weights @ x).item(), (weights @ (x - weights @ x) ** 2).sqrt().item()
 
 
-@poor_fit
 @pytest.mark.parametrize(
     ("prior", "low", "high", "mean"),
     [
@@ -63,7 +60,6 @@ def test_a_transformed_prior_keeps_to_its_true_support(prior, low, high, mean):
     assert quartiles.flatten(0)[0].item() == pytest.approx(draws.quantile(0.25).item(), abs=0.05)
 
 
-@poor_fit
 def test_a_transformed_support_may_follow_another_latent():
     def model():
         pyro.sample("later", shifted_exponential(pyro.sample("start", dist.Normal(3.0, 1.0)), 4.0))
@@ -79,8 +75,6 @@ def test_a_transformed_support_may_follow_another_latent():
 WAITS = 2 + torch.linspace(0.0, 3.0, 20)
 
 
-@poor_fit
-@may_stall
 @pytest.mark.parametrize(
     "observe",
     [
@@ -96,9 +90,10 @@ def test_a_shift_cannot_pass_the_data(observe, centre):
         with pyro.plate("rows", len(WAITS)):
             observe(shift)
 
-    # The posterior is 2 less an exponential with a rate near 20, which a Gaussian leans away from.
     draws = fit(model).sample(2000)["shift"]
-    assert 1.85 < draws.mean() < 2 and (draws > 2).double().mean() < 0.07
+    # The posterior is 2 less an exponential with a rate near 20.
+    assert draws.max() <= 2
+    assert [draws.mean(), draws.std()] == pytest.approx([1.95, 0.05], abs=0.005)
 
 
 SHARES = torch.linspace(0.2, 0.8, 12)
@@ -124,7 +119,6 @@ def masked_by_handler(a):
         pyro.sample("y", dist.Beta(a, torch.where(COUNTED, 2.0, -0.5)), obs=SHARES)
 
 
-@poor_fit
 @pytest.mark.parametrize(
     "observe",
     [
@@ -202,8 +196,6 @@ def test_impossible_entries_of_a_factor_that_are_not_discarded_are_named():
         fit(model)
 
 
-@poor_fit
-@may_stall
 def test_a_masked_mixture_of_transformed_priors_keeps_to_their_support():
     def model():
         parts = shifted_exponential(2.0), shifted_exponential(2.0, 2.0)
@@ -232,7 +224,6 @@ def test_each_component_of_a_mixture_has_its_own_support():
     assert fit(model).sample(4000)["logit"].mean().item() == pytest.approx(mean, abs=0.1 * sd)
 
 
-@poor_fit
 def test_an_enumerated_count_may_bound_the_data():
     seen = torch.tensor([[3.0], [5.0], [4.0]]).expand(3, 10)
 

@@ -75,7 +75,7 @@ def test_mean_field_finds_the_mean_and_the_conditional_sds():
     data = regression_data(correlation=0.99)
     exact = regression_posterior(*data)
     with pytest.warns(PoorFitWarning, match="ignores correlations"):
-        q = fit(regression, *data, guide=AutoMeanField(regression)).guide.gaussian()
+        q = fit(regression, *data, guide=AutoMeanField(regression), correct=False).guide.gaussian()
     assert ((q.loc - exact.mean) / exact.stddev).abs().max() < 0.05
     assert_close(q.sd, exact.precision_matrix.diag().rsqrt(), rtol=0.01, atol=0)
 
@@ -192,8 +192,7 @@ def test_a_mixture_is_split_and_its_assignments_are_drawn():
             mean = pyro.deterministic("mean", centres[z], event_dim=0)
             pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
 
-    with pytest.warns(PoorFitWarning, match="other values of 'centres'"):
-        draws = fit(model).sample(2000)
+    draws = fit(model).sample(2000)
     centres = draws["centres"]
     assert_close(centres.mean(0).sort().values, torch.tensor([-3.0, 3.0]), atol=0.4, rtol=0)
     expected = dist.Normal(centres.double(), 1.0).log_prob(y[-1]).softmax(-1)[:, 1].mean()
@@ -207,7 +206,7 @@ def test_a_funnel_does_not_trap_the_start():
         pyro.sample("x", dist.Normal(0.0, (v / 2).exp()).expand([9]).to_event(1))
 
     with pytest.warns(PoorFitWarning, match="at 'v'"):
-        q = fit(model, guide=AutoFullCovariance(model)).guide.gaussian()
+        q = fit(model, guide=AutoFullCovariance(model), correct=False).guide.gaussian()
     # The best Gaussian has mean 0 and precision 1 / 9 + 9 / 2 for v. The mode is at v = -40.5.
     assert abs(q.loc[0]) < 0.05
     assert q.sd[0].item() == pytest.approx((1 / 9 + 9 / 2) ** -0.5, rel=0.03)
@@ -286,6 +285,6 @@ def test_no_seed_takes_rounding_error_for_a_mode():
         counts = dist.BetaBinomial(mean * weight, (1 - mean) * weight, TRIALS)
         pyro.sample("y", counts.to_event(1), obs=SUCCESSES)
 
-    fits = [fit(overdispersed, seed=seed, max_steps=30) for seed in range(25)]
+    fits = [fit(overdispersed, seed=seed, max_steps=30, correct=False) for seed in range(25)]
     weights = [result.guide.median()["weight"] for result in fits]
     assert max(weights) < 1.1 * min(weights)

@@ -12,7 +12,7 @@ from pyro.infer.autoguide import init_to_value
 from torch.testing import assert_close
 
 import pyro_laplace_vi
-from pyro_laplace_vi import AutoFullCovariance, ConvergenceWarning, PoorFitWarning, Status
+from pyro_laplace_vi import AutoFullCovariance, ConvergenceWarning, Status
 from tests.models import (
     assert_same,
     fit,
@@ -127,7 +127,7 @@ def test_an_interrupt_keeps_the_last_good_state(runs):
     if result.history:
         assert_close(result.guide.gaussian().loc, result.history[-1].loc)
     assert result.sample(3)["total"].isfinite().all()
-    assert fit(model, guide=result.guide).converged
+    assert fit(model, guide=result.guide, correct=False).converged
 
 
 def test_running_out_of_steps_is_reported():
@@ -143,8 +143,7 @@ def test_a_given_start_chooses_the_mode(side):
         pyro.sample("y", dist.Normal(x**2, 1.0), obs=torch.tensor(16.0))
 
     guide = AutoFullCovariance(model, init_to_value(values={"x": torch.tensor(side / 2)}))
-    with pytest.warns(PoorFitWarning, match="other values of 'x'"):
-        result = fit(model, guide=guide)
+    result = fit(model, guide=guide)
     assert result.guide.median()["x"].item() == pytest.approx(side, abs=0.05)
 
 

@@ -94,7 +94,7 @@ def truth():
 )
 @poor_fit
 def test_missing_or_wrong_gradients_are_found(solve, truth):
-    result = fit(decay_model(solve))
+    result = fit(decay_model(solve), correct=False)
     assert "missing or wrong" in result.reason
     assert kl(result.guide, truth) < 0.02
     assert 0 < (needed := result.history[-1].num_runs) <= result.num_runs <= 1.5 * (needed + 1)

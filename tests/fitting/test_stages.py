@@ -60,9 +60,9 @@ def test_the_tolerance_decides_what_is_a_poor_match(tmp_path):
         pyro.sample("x", dist.Gamma(2.0, 1.0))
 
     with pytest.warns(PoorFitWarning):
-        fit(skewed, tolerance=0.03).save(tmp_path / "strict")
+        fit(skewed, tolerance=0.03, correct=False).save(tmp_path / "strict")
     assert not load(tmp_path / "strict", skewed).diagnose().adequate
-    assert fit(skewed, tolerance=0.3).diagnose().adequate
+    assert fit(skewed, tolerance=0.3, correct=False).diagnose().adequate
     with pytest.raises(ValueError, match="tolerance must be positive"):
         fit(skewed, tolerance=0)
 
@@ -80,12 +80,12 @@ def test_a_posterior_that_piles_against_a_hard_edge_has_stalled():
         pyro.factor("edge", torch.where(x < 0, 30 * x, -torch.inf))
 
     with pytest.warns(ConvergenceWarning, match="jump or end abruptly near site 'x'"):
-        assert fit(model).status is Status.STALLED
+        assert fit(model, correct=False).status is Status.STALLED
 
 
 def test_a_gradient_that_no_number_of_draws_can_settle_is_noisy():
     with pytest.warns(ConvergenceWarning, match="most draws allowed leave site 'x'"):
-        assert fit(exponentials, tolerance=1e-7).status is Status.NOISY
+        assert fit(exponentials, tolerance=1e-7, correct=False).status is Status.NOISY
 
 
 def two_modes():

@@ -20,7 +20,6 @@ from pyro_laplace_vi import (
     NaturalGradient,
     NaturalNewton,
     PathwiseELBO,
-    PoorFitWarning,
     Simulator,
 )
 from tests.fitting.test_accuracy import POSTERIORDB, needs_posteriordb
@@ -146,8 +145,7 @@ def test_psi_learns_the_curvature_that_a_flat_mode_lacks(stock):
 
 def test_the_parts_add_up_and_the_information_is_the_hessian():
     x, y = regression_data()
-    with pytest.warns(PoorFitWarning, match="at 'beta'"):
-        guide = laplace_fit(regression, x, y, basis="raw").guide
+    guide = laplace_fit(regression, x, y, basis="raw").guide
     information, correction = guide.curvature()
     assert_close(information, regression_posterior(x, y).precision_matrix)
     assert_close(information + correction, guide.get_posterior().precision_matrix.detach())

@@ -29,6 +29,7 @@ from pyro_laplace_vi import (
 )
 from pyro_laplace_vi.approx.nested.blocks import find_blocks
 from pyro_laplace_vi.approx.nested.table import Table
+from pyro_laplace_vi.correct import one_mode
 from pyro_laplace_vi.gaussian.arrowhead import Arrowhead, corrected_factor
 from pyro_laplace_vi.model.joint import Joint
 from tests.fitting.test_accuracy import POSTERIORDB, needs_posteriordb
@@ -377,22 +378,23 @@ def gamma_poisson(y, joined=False):
     pyro.factor("y", dist.Poisson(rate).log_prob(y).sum())
 
 
-def test_sparse_groups_are_integrated_exactly_or_flagged():
+def test_sparse_groups_are_integrated_exactly_or_flagged(monkeypatch):
     y = dist.Poisson(dist.Gamma(0.4, 0.4).sample((400,))).sample()
     grid = torch.linspace(-2.5, 1, 400, dtype=torch.float64).exp()
     marginal = dist.NegativeBinomial(grid, logits=-grid.log()).log_prob(y.double()[:, None]).sum(0)
     weights = (marginal + dist.Normal(0.0, 1.0).log_prob(grid.log())).softmax(0)
     mean, sd = weights @ grid, (weights @ (grid - weights @ grid) ** 2).sqrt()
     with pytest.warns(PoorFitWarning, match="some of 'rate'"):
-        result = fit(gamma_poisson, y)
+        result = fit(gamma_poisson, y, correct=False)
     assert result.summary().loc["shape", ["mean", "sd"]].tolist() == pytest.approx(
         [float(mean), float(sd)], abs=0.1 * float(sd)
     )
+    monkeypatch.setattr(one_mode, "can_run_chains", lambda *_: False)  # As on far more groups.
     # A group with no counts has a Gamma posterior, which only resampling can give.
     rates = result.sample(1000, resample=True)["rate"][:, y == 0]
     assert rates.std().item() == pytest.approx(float(mean**0.5 / (mean + 1)), rel=0.06)
     with pytest.warns(PoorFitWarning, match="variance components"):
-        assert "variance components" in fit(gamma_poisson, y, True).diagnosis.verdict
+        assert "variance components" in fit(gamma_poisson, y, True, correct=False).diagnosis.verdict
 
 
 def test_bimodal_locals_are_flagged():

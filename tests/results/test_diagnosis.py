@@ -9,8 +9,6 @@ import torch
 from pyro.infer import MCMC, NUTS
 from pyro.infer.reparam import NeuTraReparam
 
-from benchmarks.problems.in_pyro import load_posterior
-from benchmarks.scores import NUM_DRAWS, draw_errors
 from pyro_laplace_vi import (
     AutoFullCovariance,
     AutoMeanField,
@@ -20,7 +18,6 @@ from pyro_laplace_vi import (
     Simulator,
 )
 from pyro_laplace_vi.check.importance import pareto_smoothed
-from tests.fitting.test_accuracy import POSTERIORDB, needs_posteriordb
 from tests.fitting.test_black_box import decay, decay_model, numpy_decay
 from tests.guides.test_nested import centred
 from tests.models import fit, flat, poor_fit, regression, regression_data, regression_evidence
@@ -56,7 +53,7 @@ def test_a_good_fit_passes_and_gives_the_evidence():
 
 
 def test_the_evidence_is_above_the_elbo_and_within_its_error():
-    diagnosis = fit(lambda: pyro.sample("x", dist.Gamma(3.0, 1.0))).diagnose()
+    diagnosis = fit(lambda: pyro.sample("x", dist.Gamma(3.0, 1.0)), correct=False).diagnose()
     assert diagnosis.elbo < -3 * diagnosis.elbo_se
     assert abs(diagnosis.log_evidence) < 3 * diagnosis.log_evidence_se < 0.05
 
@@ -71,7 +68,7 @@ def test_the_evidence_is_above_the_elbo_and_within_its_error():
 )
 def test_fit_warns_of_a_poor_family_though_it_converged(model, args, guide, advice):
     with pytest.warns(PoorFitWarning, match=advice):
-        diagnosis = fit(model, *args, guide=guide(model)).diagnose()
+        diagnosis = fit(model, *args, guide=guide(model), correct=False).diagnose()
     assert (diagnosis.converged, diagnosis.adequate) == (True, False)
 
 
@@ -99,7 +96,7 @@ def test_with_a_simulator_it_spends_runs_only_when_asked(options):
 
 
 def test_resampling_recovers_skew():
-    result, exact = fit(lambda: pyro.sample("x", dist.Gamma(2.0, 1.0))), 2**0.5
+    result, exact = fit(lambda: pyro.sample("x", dist.Gamma(2.0, 1.0)), correct=False), 2**0.5
     plain, resampled = (result.summary(resample=r).sd["x"] for r in (False, True))
     assert abs(resampled - exact) < 0.06 < 0.1 < abs(plain - exact)
 
@@ -108,24 +105,10 @@ def test_resampling_recovers_skew():
 def test_resampling_works_on_nested_guides_and_roms():
     solve = Simulator(numpy_decay)
     for model in (centred, decay_model(solve)):
-        result = fit(model)
+        result = fit(model, correct=False)
         plain, resampled = result.summary(), result.summary(resample=True)
         assert 0 < ((plain - resampled)["mean"] / plain.sd).abs().max() < 0.2
     assert solve.num_runs == result.num_runs
-
-
-def test_hopeless_resampling_warns():
-    with pytest.warns(PoorFitWarning, match="poor match"):
-        result = fit(funnel, guide=AutoFullCovariance(funnel))
-    with pytest.warns(PoorFitWarning, match="unreliable"):
-        result.sample(1000, resample=True)
-
-
-@needs_posteriordb
-@pytest.mark.parametrize("name", ["mesquite", "garch"])
-def test_resampled_reference_posteriors(name):
-    model, args, reference = load_posterior(POSTERIORDB, name, torch.float32)
-    assert max(draw_errors(fit(model, *args).sample(NUM_DRAWS, resample=True), reference)) < 0.1
 
 
 def test_the_hand_over_to_nuts():
@@ -153,7 +136,7 @@ def test_fit_moves_to_a_heavier_mode_that_its_check_finds():
 @poor_fit
 def test_fit_takes_more_draws_only_when_in_doubt():
     def draws_taken(df):
-        return fit(lambda: pyro.sample("x", dist.StudentT(df))).diagnosis.num_draws
+        return fit(lambda: pyro.sample("x", dist.StudentT(df)), correct=False).diagnosis.num_draws
 
     assert draws_taken(4.5) > draws_taken(100.0)
 
@@ -164,7 +147,7 @@ def test_heavy_tails_are_flagged(dim):
         pyro.sample("x", dist.StudentT(torch.tensor([3.0] + [1e3] * (dim - 1))).to_event(1))
 
     with pytest.warns(PoorFitWarning, match="at 'x'"):
-        fit(model)
+        fit(model, correct=False)
 
 
 def test_a_costly_model_is_checked_too():
@@ -175,7 +158,7 @@ def test_a_costly_model_is_checked_too():
         pyro.sample("y", dist.Normal(flat("slope") * x, 1.0).to_event(1), obs=x)
 
     with pytest.warns(PoorFitWarning, match="at 'skewed'"):
-        fit(model)
+        fit(model, correct=False)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -202,7 +185,7 @@ def gamma_poisson(counts):
 def test_skewed_locals_are_flagged_and_resampling_corrects_them():
     counts = dist.Poisson(dist.Gamma(0.6, 0.2).sample([60])).sample()
     with pytest.warns(PoorFitWarning, match="some of 'mean'"):
-        draws = fit(gamma_poisson, counts).sample(2000, resample=True)
+        draws = fit(gamma_poisson, counts, correct=False).sample(2000, resample=True)
     exact = dist.Gamma(draws["shape"][:, None] + counts, draws["rate"][:, None] + 1).sample()
     assert (draws["mean"].std(0) / exact.std(0)).log().abs().mean() < 0.07
 
@@ -219,10 +202,10 @@ def test_a_model_without_gradients_is_checked_within_its_budget():
         pyro.factor("density", -0.6 * x.log().sum())
 
     with pytest.warns(PoorFitWarning, match="at 'x'"):
-        free = fit(model)
+        free = fit(model, correct=False)
     needed = free.history[-1].num_runs
     assert needed < free.num_runs <= 1.5 * needed
-    assert fit(model, max_runs=needed + 10).num_runs == needed
+    assert fit(model, max_runs=needed + 10, correct=False).num_runs == needed
 
 
 def test_a_guide_that_was_frozen_for_nuts_can_be_fitted_again():

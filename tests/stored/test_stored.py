@@ -47,7 +47,7 @@ def logging_simulator(inputs):
 def test_a_stored_result_opens(version, guide):
     stored = load(FOLDER / f"v{version}" / f"{guide.__name__}.npz", counts)
     assert type(stored.guide) is guide
-    assert_same_posterior(stored, fit(counts, guide=guide(counts)))
+    assert_same_posterior(stored, fit(counts, guide=guide(counts), correct=version >= 3))
 
 
 def test_a_stored_simulator_result_opens_without_a_run(version):

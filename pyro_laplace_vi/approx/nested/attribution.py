@@ -4,25 +4,37 @@ A block's best Gaussian falls short of its marginal likelihood by an amount that
 globals. Over many sparse groups, that adds up to a bias of several sds in a variance component.
 """
 
-import math
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ... import budget
 from ...gaussian.arrowhead import log_det, times
 from ...gaussian.differences import differences
-from ...gaussian.draws import gauss_hermite, quadrature
+from ...gaussian.draws import gauss_hermite, quadrature, standard_normal
 from ...gaussian.families import LOG_2PI
 from ...gaussian.moments import moment_shifts
 from ...model.joint import Joint
-from ...model.layout import Layout
-from ...model.supports import bijection
+from ...model.values import as_seen
 from ...seeding import seeded
 from .blocks import Blocks, Locals, bit_masks
 
-CANDIDATES = 32
+CANDIDATES = 1024
+
+
+class Candidates(NamedTuple):
+    z: Tensor
+    cumulative_weights: Tensor
+    """A row for each block."""
+
+    def draw(self, count: int) -> Tensor:
+        """Whitened locals, as (draw, block, k)."""
+        levels = torch.rand(len(self.cumulative_weights), count).to(self.z)
+        chosen = torch.searchsorted(self.cumulative_weights, levels).clamp(max=len(self.z) - 1)
+        return self.z[chosen.T]
 
 
 @torch.no_grad()
@@ -72,25 +84,22 @@ class Attribution:
         z = nodes[None, :, None].expand(1, -1, found.loc.shape[1], -1)
         own, true = -z[0].square().sum(-1) / 2, self._values(globals_, found, z)[0][0]
         own, true = ((part + log_weights[:, None]).softmax(0)[..., None] for part in (own, true))
-        x = _as_seen(self.joint.layout, self.blocks.join(*found.around(globals_, z)))
+        x = as_seen(self.joint.layout, self.blocks.join(*found.around(globals_, z)))
         shift, worst = moment_shifts(self.blocks.split(x)[1], own, true).flatten().max(0)
         return float(shift), int(self.blocks.index.flatten()[worst])
 
     @torch.no_grad()
-    def resample(self, x: Tensor, found: Locals) -> Tensor:
-        """The rows with each block drawn anew, from candidates weighted by its own density."""
-        globals_, (count, width) = self.blocks.split(x)[0], self.blocks.index.shape
+    def candidates(self, globals_: Tensor, found: Locals) -> Candidates:
+        """At one row of globals, whitened points that each block weighs by its own density."""
+        blocks, width = self.blocks.index.shape
+        count = min(CANDIDATES * width, max(budget.MEMORY // blocks, CANDIDATES // 8))
         # Heavy tails, since a best Gaussian is too narrow on at least one side.
-        z = torch.randn(len(x), CANDIDATES, count, width).to(x)
-        z = z * torch.where(torch.arange(CANDIDATES) % 4 == 0, 3.0, 1.0).to(x)[:, None, None]
-        squares = z.square().sum(-1)
-        log_proposal = torch.logaddexp(
-            math.log(3) - squares / 2, -squares / 18 - width * math.log(3)
-        )
-        noise = -torch.empty_like(squares).exponential_().log()
-        best = (self._values(globals_, found, z)[0] - log_proposal + noise).argmax(1)
-        z = z.take_along_dim(best[:, None, :, None], 1)[:, 0]
-        return self.blocks.join(globals_, found.loc + times(found.factor, z))
+        normal, rate = standard_normal(count, found.loc), 0.8 / width**0.25
+        z = (rate * normal).sinh() / rate
+        log_proposal = -(normal.square() / 2 + (rate * normal).cosh().log()).sum(1, keepdim=True)
+        chunks = z[:, None].expand(-1, blocks, -1).split(self.joint.plan.chunk)
+        values = torch.cat([self._values(globals_, found, part[None])[0][0] for part in chunks])
+        return Candidates(z, (values - log_proposal).T.softmax(1).cumsum(1))
 
     def _values(self, globals_: Tensor, found: Locals, z: Tensor) -> tuple[Tensor, Tensor]:
         """Each block's terms at whitened points (row, point, block, k), and the sum of the rest."""
@@ -112,14 +121,3 @@ def _rule(size: int) -> tuple[Tensor, Tensor]:
         with seeded(0):
             nodes, weights = quadrature(16 * size, torch.zeros(size, dtype=torch.float64))
     return nodes, (weights / weights.sum()).log() + (nodes.square().sum(-1) + size * LOG_2PI) / 2
-
-
-def _as_seen(layout: Layout, x: Tensor) -> Tensor:
-    """Flat points with each coordinate constrained, where that can be done one by one."""
-    parts = []
-    for site, part in zip(layout.sites.values(), x.split(layout.sizes, -1)):
-        if not site.moves and site.shape == site.unconstrained_shape:
-            values = bijection(site.support)(site.unflatten(part))
-            part = torch.stack([site.flatten(value) for value in values])
-        parts.append(part)
-    return torch.cat(parts, -1)

@@ -18,8 +18,8 @@ from .attribution import Attribution
 from .blocks import Locals
 from .conditional import Conditional
 
-# The marginal's own params, under names that no model would give to one of its own.
-FLOW_PARAM, PSI_PARAM = "<flow>", "<log psi>"
+# The marginal's own param, under a name that no model would give to one of its own.
+PSI_PARAM = "<log psi>"
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ class Marginal(Density):
 
     @property
     def whitened_params(self) -> Collection[str]:
-        return FLOW_PARAM, PSI_PARAM
+        return (PSI_PARAM,)
 
     def with_seed(self, seed: int) -> Self:
         return replace(self, joint=self.joint.with_seed(seed))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Self, cast
 
 import torch
@@ -22,18 +22,17 @@ from ...model.joint import Joint
 from ...model.layout import Layout
 from ...model.values import site_values
 from ...seeding import seeded
-from ...tolerance import OPTIMISER_SHARE, WARNING_SHARE
+from ...tolerance import OPTIMISER_SHARE
 from ..family import Family
 from ..posterior import LocalFit, Posterior
+from .attribution import Candidates
 from .blocks import Blocks, Locals, are_independent
 from .conditional import Conditional, Recipe
-from .marginal import FLOW_PARAM, PSI_PARAM, Marginal
+from .marginal import PSI_PARAM, Marginal
 from .table import MAX_TABLE_ERROR, SPREAD, Table, as_rows, no_rows
 
 # A finished table serves until the globals have moved this many nats.
 FINAL_DRIFT = 0.01
-MAX_FLOW_DIM = 256
-DRAWS_PER_WEIGHT = 4
 
 
 class Unsound(ModelError):
@@ -47,12 +46,12 @@ class NestedPosterior(Posterior):
     layout: Layout
     """That of the globals alone."""
     flow: Flow
+    """The identity, except in files of formats 1 and 2."""
     log_psi: Tensor
     start: Tensor
     """A flat point near the centre, from which the locals are first solved."""
     is_exact: bool = False
     """Whether the globals are fitted to their marginal density, and not to a bound on it."""
-    trains_flow: bool = False
     table: Table | None = None
     conditional: Conditional | None = None
     """None where the data are not at hand, and only the table is left."""
@@ -116,14 +115,29 @@ class NestedPosterior(Posterior):
             layout, x = joint.layout, self.blocks.join(x, locals_)
         return site_values(joint.program, layout, x, list(self.layout.sites))
 
-    def resample_locals(self, x: Tensor) -> Tensor:
+    @property
+    def has_true_marginal(self) -> bool:
+        return self.is_exact or self.solver.is_exact
+
+    @torch.no_grad()
+    def with_locals(self, points: Tensor) -> Tensor:
+        if points.shape[-1] == self.blocks.dim:
+            return points
+        noise = torch.randn(len(points), *self.blocks.index.shape).to(points)
+        noise = noise if self._skewed_noise is None else self._skewed_noise.draw(len(points))
+        # The table covers only the Gaussian's own range, so the locals are solved if that is cheap.
+        work = len(points) * Marginal.plan_for(self.solver.joint, self.solver, None).work
+        source = replace(self, table=None) if work < budget.THOROUGH_WORK else self
+        return source.draw(self.blocks.join(self.gaussian.whiten(points), noise))
+
+    @cached_property
+    def _skewed_noise(self) -> Candidates | None:
+        """The shape that the locals have at the median of the globals."""
         if (attribution := self.solver.attribution) is None:
-            return x
-        chunks = x.split(max(1, attribution.joint.plan.chunk // 4))
-        parts = (
-            attribution.resample(rows, self.locals_at(rows[:, self.globals])) for rows in chunks
-        )
-        return torch.cat(list(parts))
+            return None
+        median, _ = self.flow(self.gaussian.loc[None])
+        with seeded(0):
+            return attribution.candidates(median, self.locals_at(median))
 
     @torch.no_grad()
     def local_fit(self) -> LocalFit:
@@ -159,21 +173,17 @@ class NestedPosterior(Posterior):
         flow, log_psi, params = self.flow, self.log_psi, dict(joint.params)
         if not self.recipe.refine and table is None:
             params[PSI_PARAM] = log_psi = log_psi.clone().requires_grad_()
-        if self.trains_flow:
-            params[FLOW_PARAM] = flow.weights.clone().requires_grad_()
-            flow = flow._replace(weights=params[FLOW_PARAM])
         exact = self.solver.attribution if self.is_exact and not joint.plan.subsampled else None
         plan = Marginal.plan_for(joint, self.solver, exact)
         return Marginal(self.layout, plan, params, joint, self.solver, flow, log_psi, table, exact)
 
     def moved_to(self, gaussian: Gaussian, joint: Joint) -> Self:
         flow = self.flow._replace(weights=torch.zeros_like(self.flow.weights))
-        plain = replace(self, flow=flow, is_exact=False, trains_flow=False, table=None)
+        plain = replace(self, flow=flow, is_exact=False, table=None)
         return replace(plain, family=self.family.nearest(gaussian, plain.marginal(joint)))
 
     def after_step(self, family: Family, params: Params) -> Self:
-        flow = self.flow._replace(weights=params.get(FLOW_PARAM, self.flow.weights))
-        return replace(self, family=family, flow=flow, log_psi=params.get(PSI_PARAM, self.log_psi))
+        return replace(self, family=family, log_psi=params.get(PSI_PARAM, self.log_psi))
 
     def is_differentiable(self, joint: Joint) -> bool:
         """Check again what was assumed at the start. Values alone cannot fit this family."""
@@ -197,22 +207,9 @@ class NestedPosterior(Posterior):
         )
 
     def enriched(self, joint: Joint, tolerance: float) -> Self | None:
-        """Turn on exact integration of the blocks, and the flow, if either would matter."""
-        q, bound = self.gaussian, self.marginal(joint)
-        z = standard_normal(max(bound.plan.affordable(bound.plan.overhead, 256), 16), q.loc)
-        # The log ratios' sd bounds what the check could find in a mean or an sd.
-        spread = float((bound.log_joint(q.unwhiten(z)) - q.log_density(z)).std())
-        is_exact = self._bias_of(bound) > (1 - OPTIMISER_SHARE) * tolerance
-        trains_flow = (
-            spread > WARNING_SHARE * tolerance
-            and not self.family.covariance_follows_mean
-            and q.dim <= MAX_FLOW_DIM
-            and DRAWS_PER_WEIGHT * len(self.flow.weights) * bound.plan.work < budget.THOROUGH_WORK
-        )
-        if not (is_exact or trains_flow):
-            return None
-        flow = self.flow._replace(centre=q.loc, unit=q.sd)
-        return replace(self, flow=flow, is_exact=is_exact, trains_flow=trains_flow)
+        """Turn on exact integration of the blocks, if that would matter."""
+        matters = self._bias_of(self.marginal(joint)) > (1 - OPTIMISER_SHARE) * tolerance
+        return replace(self, is_exact=True) if matters else None
 
     def _bias_of(self, bound: Marginal) -> float:
         """How many sds a global would move, if the blocks were integrated exactly."""
@@ -224,7 +221,7 @@ class NestedPosterior(Posterior):
         return float(((q.unwhiten(q.pull(gap)) - q.loc) / q.sd).abs().max())
 
     def completed(self, joint: Joint) -> Self:
-        fixed = replace(self.on(joint), trains_flow=False)
+        fixed = self.on(joint)
         fixed = replace(fixed, family=self.family.completed(fixed.marginal(joint)))
         return fixed if fixed._is_final(fixed.table) else fixed.tabulated(is_final=True)
 

@@ -264,7 +264,7 @@ class BaseGuide(OpenAutoGuide):
                 log_jacobian = rows.new_zeros(len(rows), *site.batch_shape)
                 if with_jacobians:
                     log_jacobian = site.log_jacobian(transform, unconstrained, value)
-            outer = _outer_shape(latent, site)
+            outer = outer_shape(latent.shape[:-1], site)
             yield (
                 site,
                 value.reshape(outer + site.shape),
@@ -278,7 +278,7 @@ class BaseGuide(OpenAutoGuide):
             if site.moves:
                 support = _SupportAt(self, latent, name)
                 node = {**node, "fn": dist.ImproperUniform(support, (), ())}
-            shape = _outer_shape(latent, site) + site.unconstrained_shape
+            shape = outer_shape(latent.shape[:-1], site) + site.unconstrained_shape
             yield node, unconstrained.reshape(shape).to(site.dtype)
 
     def _values(self, rows: Tensor, names: Sequence[str]) -> dict[str, Tensor]:
@@ -379,9 +379,8 @@ class DenseAffine(dist.transforms.LowerCholeskyAffine):
         return super()._call(x.to(self.loc))
 
 
-def _outer_shape(latent: Tensor, site: Site) -> torch.Size:
-    """The batch shape of `latent`, less the singleton dimensions that the site's plates fill."""
-    batch = latent.shape[:-1]
+def outer_shape(batch: torch.Size, site: Site) -> torch.Size:
+    """A batch shape, less the singleton dimensions that the site's plates fill."""
     cut = max(len(batch) - len(site.batch_shape), 0)
     return batch[:cut] if batch[cut:].numel() == 1 else batch
 

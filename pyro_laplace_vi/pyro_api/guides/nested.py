@@ -17,13 +17,13 @@ from ...approx.family import Family, FreeGaussian
 from ...approx.nested.blocks import Blocks, Locals, find_blocks
 from ...approx.nested.conditional import Conditional, Recipe
 from ...approx.nested.given_mode import ModeFn, given_mode
-from ...approx.nested.marginal import FLOW_PARAM, PSI_PARAM, schur_information
-from ...approx.nested.posterior import MAX_FLOW_DIM, NestedPosterior
+from ...approx.nested.marginal import PSI_PARAM, schur_information
+from ...approx.nested.posterior import NestedPosterior
 from ...approx.nested.table import Table, no_rows
 from ...approx.posterior import Posterior
 from ...errors import ModelError, require_choice
 from ...gaussian.families import DiagonalGaussian, Gaussian
-from ...gaussian.flow import Flow
+from ...gaussian.flow import MAX_FLOW_DIM, Flow
 from ...infer.objective import REVIEW_INTERVAL
 from ...model.density import Density, Params
 from ...model.gradient_check import close_to
@@ -235,7 +235,7 @@ class AutoNestedLaplace(ComputedGuide):
         return 0 if self.local_sites else super()._monotone_sign(site)
 
     def param_leaves(self, density: Density) -> Params:
-        own = {FLOW_PARAM: self.leaves()[FLOW], PSI_PARAM: self.leaves()["psi"]}
+        own = {PSI_PARAM: self.leaves()["psi"]}
         return {name: own.get(name, leaf) for name, leaf in density.params.items()}
 
     def training_density(self, joint: Joint, *, is_noisy: bool) -> Density:

@@ -1,0 +1,1 @@
+"""Going on from a fitted guide to draws from the posterior itself."""

@@ -1,0 +1,64 @@
+"""The cheapest way to draw from one mode: by weights, by chains, or by a closed form."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import Tensor
+
+from ..approx.draws import Draws
+from ..approx.posterior import Posterior
+from ..gaussian.draws import SUMMARY_DRAWS, standard_normal
+from ..gaussian.families import FullGaussian, Gaussian
+from ..model.joint import Joint
+from .cells import Cell
+from .chains import MOST_CHAINS, can_run_chains, run_chains
+from .collapsing import Collapsed
+from .importance import importance_sample
+from .job import Job
+from .noncentring import Noncentring
+
+
+def sample_mode(
+    posterior: Posterior, joint: Joint, q: Gaussian, cell: Cell, job: Job
+) -> Iterator[Draws]:
+    """Ever better draws. `q` is a Gaussian on the posterior's globals, at this mode."""
+    has_chains = can_run_chains(joint, job)
+    draws = None
+    if posterior.has_true_marginal or not has_chains:
+        marginal = cell.restrict(posterior.marginal(joint))
+        for draws in importance_sample(marginal, q, job, gives_way=has_chains):
+            yield draws
+    if not has_chains or (draws and not draws.fault):
+        return
+    starts = posterior.draw(_whitened_starts(posterior, q))
+    if len(cell.offsets):
+        yield from run_chains(cell.restrict(joint, posterior.globals), starts, job)
+    else:
+        yield from _by_chains(joint, starts, job)
+
+
+def _whitened_starts(posterior: Posterior, q: Gaussian) -> Tensor:
+    z = standard_normal(4 * MOST_CHAINS, posterior.centre, shuffled=True)
+    z[:, posterior.globals] = posterior.gaussian.whiten(q.unwhiten(z[:, posterior.globals]))
+    return z
+
+
+def _by_chains(joint: Joint, starts: Tensor, job: Job) -> Iterator[Draws]:
+    """A closed form has a known cost, and is tried once the chains have spent much of that."""
+    noncentring, collapsed = Noncentring.learned(joint, starts), Collapsed.of(joint, starts)
+    at_first = job.allowance.work
+    for draws in run_chains(noncentring.joint, noncentring.from_centred(starts), job):
+        yield (draws := replace(draws, points=noncentring.to_centred(draws.points)))
+        spent = at_first - job.allowance.work
+        if draws.fault and collapsed and spent > SUMMARY_DRAWS * collapsed.plan.work / 2:
+            q = FullGaussian.of_draws(draws.points[:, collapsed.is_kept])
+            *_, last = draws, *importance_sample(collapsed, q, job, gives_way=True)
+            points = None if last.fault else collapsed.with_gaussian_sites(last.points)
+            if points is not None:
+                yield replace(
+                    last,
+                    points=points,
+                    method=f"{last.method}, with its Gaussian sites integrated out",
+                )
+                return
+            collapsed = None
