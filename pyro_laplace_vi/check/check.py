@@ -34,10 +34,14 @@ class Check:
     def quickly(self, posterior: Posterior, ledger: Ledger) -> Findings:
         comparison = self._compare_quickly(posterior, ledger)
         # Other modes are likeliest in a mixture, and wherever the posterior is far from Gaussian.
-        is_suspect = self.joint.layout.enumerated or (not comparison.is_plain and comparison.is_far)
-        return self._findings(
-            posterior, comparison, 2 * budget.STAGE_WORK if is_suspect else budget.STEP_WORK // 2
+        # But locals that are not Gaussian take too long to solve at far values of the globals.
+        is_far = posterior.has_true_marginal and not comparison.is_plain and comparison.is_far
+        work = (
+            2 * budget.STAGE_WORK
+            if is_far or self.joint.layout.enumerated
+            else budget.STEP_WORK // 2
         )
+        return self._findings(posterior, comparison, work)
 
     def thoroughly(self, posterior: Posterior, num_draws: int, num_runs: int) -> Findings:
         comparison = self._compare(posterior, num_draws, num_runs)

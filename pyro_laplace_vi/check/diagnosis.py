@@ -90,7 +90,11 @@ class Findings(NamedTuple):
             0 if comparison.is_plain else comparison.largest_shift[0],
         ]
         is_off = max(shifts) > CORRECTION_SHARE * comparison.tolerance
-        return is_off or bool(self.modes.rivals) or not _verdict_on_guide(self)[0]
+        return (
+            is_off
+            or bool(self.modes.rivals or self.modes.neighbours)
+            or not _verdict_on_guide(self)[0]
+        )
 
 
 def judge(

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from .. import budget
-from ..gaussian.draws import quadrature
 from ..gaussian.families import Gaussian
 from ..gaussian.paths import furthest
-from ..infer.modes import SAME_MODE, Mode, find_modes, is_same_mode
+from ..infer.modes import RIVAL_NATS, SAME_MODE, Mode, find_modes, is_same_mode
 from ..infer.start import MAX_CLIMBS
 from ..model.density import Density
+from .importance import weigh
 from .symmetry import is_copy, turned, turns
 
 NUM_STARTS = 16
@@ -25,13 +25,13 @@ MAX_DIM = 300
 FEWEST_AXES = 8
 PROBES_EACH_WAY = 5
 FEWEST_SCANNED, MOST_SCANNED = 256, 8192
-# A mode this far below the best holds too little mass for a single one of a summary's draws.
-NEGLIGIBLE_NATS = 8.0
+# A mode this far below the best holds about one of a thousand effective draws.
+NEGLIGIBLE_NATS = 7.0
 
 
 class OtherMode(NamedTuple):
     log_mass: float
-    """A lower bound on its log evidence."""
+    """A rough log evidence, which errs low."""
     site: str
     """Where it differs most from the guide."""
     gaussian: Gaussian | None = None
@@ -44,6 +44,8 @@ class Modes(NamedTuple):
     """The Laplace approximation of the guide's mode, if there are others."""
     others: tuple[OtherMode, ...] = ()
     """The heaviest comes first."""
+    neighbours: tuple[Gaussian, ...] = ()
+    """Peaks that no deep valley parts from the guide's mode, so that chains can cross to them."""
 
     @property
     def rivals(self) -> list[OtherMode]:
@@ -65,33 +67,41 @@ def find_other_modes(
         )
     if not len(points):
         return Modes()
-    z, _ = quadrature(2 * q.dim + 16, q.loc)
     found: list[tuple[float, Mode]] = []
     for mode in find_modes(density, points, gradients=True, every=True, known=q).modes:
         other = mode.gaussian
         shift = (other.loc - q.loc) * density.layout.constrained(q.loc)
         if shift.abs().max() < MAX_LOG_DISTANCE and not is_same_mode(q, other):
-            log_mass = float((density.log_joint(other.unwhiten(z)) - other.log_density(z)).mean())
+            count = 2 * q.dim + 16
+            log_mass = float(weigh(density, other, count).log_ratios.logsumexp(0)) - math.log(count)
             found += [(log_mass, mode)] * (log_mass > log_evidence - NEGLIGIBLE_NATS)
-    return _with_copies_marked(density, q, found) if found else Modes()
+    return _classified(density, q, found) if found else Modes()
 
 
-def _with_copies_marked(density: Density, q: Gaussian, found: list[tuple[float, Mode]]) -> Modes:
+def _classified(density: Density, q: Gaussian, found: list[tuple[float, Mode]]) -> Modes:
     distinct = find_modes(density, q.loc[None], gradients=True, every=True).modes[:1]
-    own, angles, others = q, q.loc.new_zeros(0, q.dim), []
+    own, angles, others, neighbours = q, q.loc.new_zeros(0, q.dim), [], []
     if distinct and is_same_mode(q, distinct[0].gaussian):
         own, angles = distinct[0].gaussian, turns(density, distinct[0], [mode for _, mode in found])
     else:
         distinct = []
     for log_mass, mode in sorted(found, key=lambda pair: -pair[0]):
         is_known = any(is_copy(density.layout, known, mode, angles) for known in distinct)
+        if not is_known and _depth_of_valley(density, own.loc, mode.gaussian.loc) < RIVAL_NATS:
+            neighbours.append(mode.gaussian)
+            continue
         distinct += [] if is_known else [mode]
         site = density.layout.site_of(furthest(q, mode.gaussian))
         others.append(OtherMode(log_mass, site, mode.gaussian, is_known))
     # The nearest copies bound each mode, and the search may have passed over them.
     for mode, step in product(distinct, [*angles, *-angles]):
         others.append(OtherMode(-math.inf, "", turned(mode, step).gaussian, is_copy=True))
-    return Modes(own, tuple(others))
+    return Modes(own, tuple(others), tuple(neighbours))
+
+
+def _depth_of_valley(density: Density, start: Tensor, end: Tensor) -> float:
+    values = density.log_joint(start.lerp(end, torch.linspace(0, 1, 33).to(start)[:, None]))
+    return float(values[[0, -1]].min() - values.min())
 
 
 def _scatter(q: Gaussian, reach: Tensor, is_rugged: bool) -> Tensor:
@@ -105,7 +115,9 @@ def _scatter(q: Gaussian, reach: Tensor, is_rugged: bool) -> Tensor:
     points[NUM_STARTS // 2 :] = 2 * q.loc - points[: NUM_STARTS // 2]
     # A mixture with merged components is far from every good mode.
     anew = sizes / 2 * torch.randn_like(noise) if is_rugged else points[:0]
-    return torch.cat([points, mirrored[:4], anew])
+    # A mode at the end of a ridge lies just past the guide's own draws.
+    near = q.unwhiten(2.5 * torch.cat([noise, -noise]))
+    return torch.cat([points, mirrored[:4], anew, near])
 
 
 def _peaks_along_axes(density: Density, q: Gaussian, reach: Tensor) -> Tensor:

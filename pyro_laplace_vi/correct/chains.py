@@ -11,11 +11,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from .. import budget
 from ..approx.draws import Draws
 from ..gaussian.draws import SUMMARY_DRAWS
 from ..model.density import Density
 from ..model.layout import Layout
 from ..model.plan import Plan
+from ..model.values import as_seen
 from .hmc import Kernel, State, Transition
 from .job import Job
 
@@ -89,7 +91,7 @@ def run_chains(density: Density, starts: Tensor, job: Job) -> Iterator[Draws]:
     state = seen.select(torch.arange(chains) % len(seen.x))
     room = job.room(density.layout.dim)
     trace, needed = Trace(2 * room // chains), max(job.needed_ess, ESS_PER_CHAIN * chains)
-    step_size, most_steps, length = 0.7, 8, FIRST_ROUND
+    step_size, most_steps, length, at_first = 0.7, 8, FIRST_ROUND, job.allowance.work
     while job.allowance.batches(plan, chains) > 0:
         kernel = Kernel.fitted(density, seen)
         duration = _duration(kernel.metric.whiten(seen.x))
@@ -103,9 +105,13 @@ def run_chains(density: Density, starts: Tensor, job: Job) -> Iterator[Draws]:
         draws = _judge(trace, density.layout, needed)
         yield draws
         wanted = min(max(job.size, SUMMARY_DRAWS / 2), room)
-        if not draws.fault and len(draws.points) >= wanted:
-            return
         shortfall = max(needed / draws.ess, wanted / len(draws.points))
+        if at_first - job.allowance.work < budget.THOROUGH_WORK / 2 and not job.allowance.is_scarce:
+            # An sd that a heavy tail sets needs more draws. It gets them while they are cheap.
+            error = _error_of_log_sds(as_seen(density.layout, draws.points), chains)
+            shortfall = max(shortfall, job.needed_ess * error**2)
+        if not draws.fault and shortfall <= 1:
+            return
         length = math.ceil(trace.length * min(max(1.1 * shortfall - 1, 0.2), 1.0))
         seen, most_steps = trace.latest(SUMMARY_DRAWS // 2), min(2 * most_steps, MAX_STEPS)
 
@@ -140,6 +146,12 @@ def effective_sizes(x: Tensor, batches: int) -> Tensor:
     z = ((x - x.mean((0, 1))) / x.std((0, 1))).clamp(-3, 3)
     sizes = [len(x) * values.var((0, 1)) / values.mean(1).var(0) for values in (z, z.abs())]
     return torch.minimum(*sizes).nan_to_num(1.0).clamp(max=x[..., 0].numel())
+
+
+def _error_of_log_sds(values: Tensor, chains: int) -> float:
+    """The largest standard error, from how much the chains differ."""
+    squares = ((values - values.mean(0)) / values.std(0)).square().unflatten(0, (chains, -1))
+    return float(squares.mean(1).std(0).nan_to_num(0.0).max()) / 2 / math.sqrt(chains)
 
 
 def _judge(trace: Trace, layout: Layout, needed: float) -> Draws:

@@ -20,7 +20,7 @@ from ..model.layout import Layout, Site
 # A second difference of the gradient that is under this share of the first is rounding error.
 ROUNDING = 1e-7
 # Weights seldom succeed in more dimensions, unless the guide was nearly right already.
-MAX_KEPT_DIM = 16
+MAX_KEPT_DIM = 8
 # In the narrowest places rounding spoils a draw. So one in 200 may be off by this many nats.
 MAX_ERROR = 0.05
 
@@ -51,7 +51,7 @@ class Collapsed(Density):
         singles = [
             entry
             for site in sites
-            if 1 < len(site) <= 2 * MAX_KEPT_DIM
+            if 1 < len(site) <= 4 * MAX_KEPT_DIM
             for entry in site.flip(0).split(1)
         ]
         for group in sites + singles:

@@ -39,7 +39,7 @@ def corrections(posterior: Posterior, check: Check, modes: Modes, job: Job) -> I
     # Half of the budget is kept for the other modes.
     first_job = replace(job, allowance=job.allowance.part(0.5)) if rivals else job
     draws = None
-    for draws in sample_mode(posterior, joint, q, cell_of(own), first_job):
+    for draws in sample_mode(posterior, joint, q, cell_of(own), first_job, modes.neighbours):
         yield replace(draws, fault="Other modes have not been drawn from.") if rivals else draws
     if draws is None or not rivals:
         return

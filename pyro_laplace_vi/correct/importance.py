@@ -30,8 +30,9 @@ MAX_ROUNDS = 10
 MAX_COMPONENTS = 8
 FEWEST_DRAWS = 256
 FITTED_DRAWS = 2048
-# A proposal that wastes more of its draws than this has a shape that may also hide mass from it.
-MIN_EFFICIENCY = 0.1
+# A Gaussian target keeps 60% of the draws' worth. Under this share, and unless the weights are
+# bounded, the proposal has a wrong shape, which may also hide the neck of a funnel from it.
+FITTING_EFFICIENCY = 0.4
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +70,10 @@ class Pool:
     def ess(self) -> float:
         return effective_size(self.smoothed[0])
 
+    @property
+    def fits(self) -> bool:
+        return self.ess > FITTING_EFFICIENCY * len(self.z) or self.smoothed[1] < 0
+
     @cached_property
     def squares(self) -> Tensor:
         """The squared distance of each value from its mean, in sds."""
@@ -103,7 +108,7 @@ def importance_sample(
     """The draws after each round. It ends once they are trusted, or when it can do no more.
 
     :param adapts: Whether it may look for mass far from `q`.
-    :param gives_way: Whether to give up early on poor weights, as another method is at hand.
+    :param gives_way: Whether chains are at hand. It then trusts less, and gives up sooner.
     """
     plan, rows = density.plan, q.loc.new_zeros(0, q.dim)
     if (
@@ -130,7 +135,7 @@ def importance_sample(
         # Drawn in by asinh, the coordinates have moments even if the posterior has none.
         tame = ((q.unwhiten(pool.z) - q.loc) / (4 * q.sd)).asinh()
         is_settled = not adapts or pool.change_since(last, tame) < job.tolerance / 2
-        draws = _resample(pool, q, job, is_settled)
+        draws = _resample(pool, q, job, is_settled and (pool.fits or not gives_way))
         if (
             pool.ess > FEWEST_DRAWS / 2
         ):  # Fewer would be further from the posterior than the guide is.
@@ -139,7 +144,7 @@ def importance_sample(
         is_thorough = quiet_rounds > 1 or len(pool.z) * plan.work > spare_work
         if not draws.fault and pool.ess >= wanted and (is_thorough or not adapts):
             return
-        if gives_way and pool.ess < len(pool.z) * MIN_EFFICIENCY and not _can_learn(pool, index):
+        if gives_way and not (pool.fits or _is_on_course(pool, index)):
             return
         missing = 1.2 * (wanted - pool.ess) * len(pool.z) / pool.ess
         count = max(usual, int(missing) * is_settled)
@@ -167,17 +172,17 @@ def _is_quiet(pool: Pool, last: Pool, tolerance: float) -> bool:
     return max(pool.change_since(last, pool.values), 2 * largest_share) < tolerance / 2
 
 
-def _can_learn(pool: Pool, index: int) -> bool:
-    """Adapting takes more draws than a scale matrix has entries, and helps little after a while."""
-    return pool.ess > (pool.z.shape[1] + 2) ** 2 / 2 and index < 3
+def _is_on_course(pool: Pool, index: int) -> bool:
+    """Adapting takes more draws than a scale matrix has entries, and must gain in every round."""
+    least = FITTING_EFFICIENCY * len(pool.z) * index / (MAX_ROUNDS - 2)
+    return pool.ess > max((pool.z.shape[1] + 2) ** 2 / 2, least)
 
 
 def _resample(pool: Pool, q: Gaussian, job: Job, is_settled: bool) -> Draws:
     (weights, k), ess = pool.smoothed, pool.ess
     count = min(max(int(ess), SUMMARY_DRAWS // 2), job.room(q.dim))
-    is_efficient = ess >= MIN_EFFICIENCY * len(weights)
     fault = ""
-    if not (is_settled and is_efficient and are_reliable(weights, k) and ess >= job.needed_ess):
+    if not (is_settled and are_reliable(weights, k) and ess >= job.needed_ess):
         fault = (
             f"The importance weights have not settled: {len(weights):,} draws are worth "
             f"{ess:,.0f}, and Pareto k is {k:.2f}."

@@ -1,6 +1,6 @@
 """The cheapest way to draw from one mode: by weights, by chains, or by a closed form."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -17,9 +17,17 @@ from .importance import importance_sample
 from .job import Job
 from .noncentring import Noncentring
 
+# There are more starts than chains, as the first metric is fitted to them.
+NUM_STARTS = 4 * MOST_CHAINS
+
 
 def sample_mode(
-    posterior: Posterior, joint: Joint, q: Gaussian, cell: Cell, job: Job
+    posterior: Posterior,
+    joint: Joint,
+    q: Gaussian,
+    cell: Cell,
+    job: Job,
+    neighbours: Sequence[Gaussian] = (),
 ) -> Iterator[Draws]:
     """Ever better draws. `q` is a Gaussian on the posterior's globals, at this mode."""
     has_chains = can_run_chains(joint, job)
@@ -30,17 +38,23 @@ def sample_mode(
             yield draws
     if not has_chains or (draws and not draws.fault):
         return
-    starts = posterior.draw(_whitened_starts(posterior, q))
+    starts = _starts(posterior, q, draws)
+    # Chains that start at a neighbouring peak keep the rest from stopping before they have met.
+    for index, peak in enumerate(neighbours[:3]):
+        starts[index::8] = _starts(posterior, peak.scaled(0.5), None)[index::8]
     if len(cell.offsets):
         yield from run_chains(cell.restrict(joint, posterior.globals), starts, job)
     else:
         yield from _by_chains(joint, starts, job)
 
 
-def _whitened_starts(posterior: Posterior, q: Gaussian) -> Tensor:
-    z = standard_normal(4 * MOST_CHAINS, posterior.centre, shuffled=True)
+def _starts(posterior: Posterior, q: Gaussian, weighed: Draws | None) -> Tensor:
+    """Draws that weights have improved if there are any, and else the guide's."""
+    if weighed is not None:
+        return posterior.with_locals(weighed.points[:NUM_STARTS])
+    z = standard_normal(NUM_STARTS, posterior.centre, shuffled=True)
     z[:, posterior.globals] = posterior.gaussian.whiten(q.unwhiten(z[:, posterior.globals]))
-    return z
+    return posterior.draw(z)
 
 
 def _by_chains(joint: Joint, starts: Tensor, job: Job) -> Iterator[Draws]:

@@ -85,7 +85,7 @@ def find_modes(
     idle = torch.zeros_like(best)
     ends: list[Mode] = []
     path: list[Mode] = []
-    patience, last, any_returned = PATIENCE, None, False
+    patience, last, returned = PATIENCE, None, 0
     saves_points = gradients and density.plan.is_costly
     for iteration in range(MAX_ITERATIONS):
         secant = _by_secant(density, x, root, *last) if last is not None else None
@@ -115,9 +115,9 @@ def find_modes(
         summit = max((end.log_joint for end in ends), default=-torch.inf)
         if known is not None:
             has_returned = settled & (known.whiten(polished.loc).norm(dim=-1) < SAME_MODE)
-            going, any_returned = going & ~has_returned, any_returned or bool(has_returned.any())
-        if every:  # Climbs that lag far behind the first to arrive are not worth the wait.
-            patience -= bool(ends) or any_returned
+            going, returned = going & ~has_returned, returned + int(has_returned.sum())
+        if every:  # Climbs that lag far behind the others are not worth the wait.
+            patience -= bool(ends) or 2 * returned >= len(points)
             summit = -torch.inf if patience else torch.inf
         if not (going & (value > summit + 1)).any():
             break

@@ -82,15 +82,15 @@ class Answer:
         return replace(first, points=torch.cat(parts), ess=first.ess + second.ess, chain_stats={})
 
     def error_of_guide(self) -> float:
-        """How far any mean or log sd of the guide is from that of the draws, beyond their noise."""
+        """How far any global's mean or log sd is from that of the draws, beyond their noise."""
         assert self.draws is not None
-        layout = self.check.joint.layout
-        count = min(len(self.draws.points), max(budget.CHUNK // layout.dim, 16))
-        guide = replace(self, draws=None).points(count, None)
-        values = as_seen(layout, torch.cat([*guide, *self.points(count, self.choose(count))]))
-        is_own = (torch.arange(2 * count) < count).to(values)[:, None]
-        shift = float(moment_shifts(values, is_own / count, (1 - is_own) / count).max())
-        return shift - min(self.draws.ess, count) ** -0.5
+        posterior, q, x = self.posterior, self.posterior.gaussian, self.draws.points
+        x = x if x.shape[1] == q.dim else x[:, posterior.globals]
+        both = torch.cat([q.unwhiten(standard_normal(len(x), q.loc)), x])
+        is_own = (torch.arange(len(both)) < len(x)).to(x)[:, None]
+        weights = is_own / len(x), (1 - is_own) / len(x)
+        values = as_seen(posterior.marginal(self.check.joint).layout, both)
+        return float(moment_shifts(values, *weights).max()) - 2 / self.draws.ess**0.5
 
     def choose(self, count: int) -> Tensor | None:
         """Which of the held draws to give, in a random order. None repeats unless it must."""

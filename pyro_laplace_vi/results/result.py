@@ -269,7 +269,10 @@ class Result:
         elif self.status is not Status.INTERRUPTED:
             self.status, self.message = Status.CONVERGED, EXPLANATIONS[Status.CONVERGED]
         self.reason += f" The guide was corrected by {draws.method}."
-        self._guide_misses = self._answer.error_of_guide() > self._answer.check.tolerance
+        was_poor = self.diagnosis is not None and self.diagnosis.adequate is False
+        self._guide_misses = (
+            was_poor or self._answer.error_of_guide() > self._answer.check.tolerance
+        )
         self.diagnosis = judge(findings, self.converged, self.message, draws)
 
     def let_go_of(self, guide: BaseGuide) -> None:

@@ -57,12 +57,14 @@ class Conditional:
         """How far the slope of any block is from a Gaussian's, two sds from its mode."""
         self.unsettled: int | None = None
         """A coordinate that the latest solve could not settle."""
+        self.follows = True
+        """Whether the warm start follows the best point of each batch, as it should in a fit."""
         self.examine(globals_)
 
-    def on(self, joint: Joint) -> "Conditional":
+    def on(self, joint: Joint, *, follows: bool = True) -> "Conditional":
         """The same solver, with its warm start, for another form of the same model and data."""
         twin = copy(self)
-        twin.joint = joint
+        twin.joint, twin.follows = joint, follows
         return twin
 
     @property

@@ -68,7 +68,7 @@ class Marginal(Density):
         else:
             values = self._locals_elbo(x, found)
         finite = values.detach().nan_to_num(-torch.inf, -torch.inf)
-        if not rough and finite.max().isfinite():
+        if conditional.follows and not rough and finite.max().isfinite():
             conditional.start = found.loc[finite.argmax()].detach()
         return values + log_jacobian
 

@@ -222,6 +222,8 @@ class NestedPosterior(Posterior):
 
     def completed(self, joint: Joint) -> Self:
         fixed = self.on(joint)
+        # The check visits far places, whose locals would be a bad start for later draws.
+        fixed = replace(fixed, conditional=fixed.solver.on(joint, follows=False))
         fixed = replace(fixed, family=self.family.completed(fixed.marginal(joint)))
         return fixed if fixed._is_final(fixed.table) else fixed.tabulated(is_final=True)
 
