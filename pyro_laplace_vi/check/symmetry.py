@@ -11,7 +11,7 @@ from ..model.density import Density
 from ..model.layout import Layout
 from ..model.supports import bijection
 
-# The search places a mode well within this many sds, and its height within this many nats.
+# The search finds a mode's place and its log sds to well within this.
 SLACK = 0.3
 
 
@@ -39,18 +39,17 @@ def turned(mode: Mode, step: Tensor) -> Mode:
 
 
 def is_copy(layout: Layout, mode: Mode, other: Mode, angles: Tensor) -> bool:
-    """Whether turns lead to the other, or it is as high and has the same values in any order."""
+    """Whether turns lead to the other, or it has the same height, values and sds in any order."""
     q = mode.gaussian
     whole_turns = (angles @ (other.gaussian.loc - q.loc) / (2 * math.pi) ** 2).round()
     other = turned(other, -whole_turns @ angles)
     if q.whiten(other.gaussian.loc).norm() < SAME_MODE:
-        return True
+        return bool(whole_turns.any())
     (sizes, sds), (other_sizes, other_sds) = (_sorted_sizes(layout, m) for m in (mode, other))
-    is_as_high = (
-        abs(mode.log_joint - other.log_joint) < SLACK
-        and abs(mode.log_mass - other.log_mass) < SLACK
-    )
-    return is_as_high and bool(((sizes - other_sizes).abs() < SLACK * sds.maximum(other_sds)).all())
+    shifts = (sizes - other_sizes) / sds.maximum(other_sds)
+    stretches = (sds.sort().values / other_sds.sort().values).log()
+    is_as_high = abs(mode.log_joint - other.log_joint) < SLACK**2 / 2
+    return is_as_high and bool(torch.cat([shifts, stretches]).abs().max() < SLACK)
 
 
 def _sorted_sizes(layout: Layout, mode: Mode) -> tuple[Tensor, Tensor]:

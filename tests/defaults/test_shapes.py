@@ -299,3 +299,20 @@ def test_a_model_past_the_dense_limit_is_fitted():
     result = fit(model)
     assert "too many latents" in result.reason
     assert_moments(result.summary(), 2 * row / total, (1 - row**2 / total).sqrt(), 0.15)
+
+
+def test_a_shallow_second_peak_is_not_taken_for_a_copy():
+    y = stats.skewnorm(3).ppf(torch.linspace(0.03, 0.97, 25)) * 3
+    y, grids = torch.tensor(y).float(), torch.linspace(-1, 1, 81)
+
+    def density(x):
+        z = (y - x[..., :1]) / x[..., 1:2].exp()
+        terms = torch.special.log_ndtr(x[..., 2:] * z) - z**2 / 2 - x[..., 1:2]
+        return terms.sum(-1) - x[..., 2] ** 2 / 32
+
+    points = torch.cartesian_prod(2 + 5 * grids, 0.8 + grids, 14 * grids)
+    weights = density(points).softmax(0)
+    mean = weights @ points
+    for seed in range(4):
+        table = fit(from_density(density, 3), seed=seed).summary()
+        assert_moments(table, mean, (weights @ (points - mean) ** 2).sqrt())
