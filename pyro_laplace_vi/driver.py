@@ -128,8 +128,8 @@ def _run_stages(
             break
         optimisation.move_to(findings.heavier_mode)
         ending = optimisation.run()
-    if findings and may_correct and (findings.calls_for_correction or not result.converged):
-        _correct(result, findings, settings.progress)
+    if findings and may_correct:
+        _correct(result, settings.progress)
     return result
 
 
@@ -190,17 +190,17 @@ def _check(result: Result, may_correct: bool) -> Findings | None:
     return None
 
 
-def _correct(result: Result, findings: Findings, progress: bool) -> None:
+def _correct(result: Result, progress: bool) -> None:
     """Ctrl-C keeps the draws of the last whole round."""
-    with tqdm(desc="correct", unit=" rounds", disable=not progress, leave=False) as bar:
+    with tqdm(desc="correct", unit=" rounds", disable=not progress, leave=False, delay=0.1) as bar:
         try:
-            with closing(result.correct(findings)) as rounds:
+            with closing(result.correct()) as rounds:
                 for draws in rounds:
                     bar.set_postfix(method=draws.method, ess=round(draws.ess), refresh=False)
                     bar.update()
         except KeyboardInterrupt:
             result.status, result.message = Status.INTERRUPTED, EXPLANATIONS[Status.INTERRUPTED]
-    result.conclude(findings)
+    result.conclude()
 
 
 @contextmanager

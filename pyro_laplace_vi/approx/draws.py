@@ -1,6 +1,8 @@
 """A posterior that is held as draws of equal weight."""
 
 import math
+from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -20,3 +22,8 @@ class Draws:
     log_evidence_se: float = math.inf
     chain_stats: dict[str, Tensor] = field(default_factory=dict)
     """For Markov chains, figures by chain and draw. The points are then in that order too."""
+
+
+def final(rounds: Iterable[Draws]) -> Draws | None:
+    """The draws of a sampler's last round, if it had any."""
+    return next(iter(deque(rounds, maxlen=1)), None)

@@ -79,22 +79,22 @@ class Findings(NamedTuple):
         heavier = (mode for mode in self.modes.others if mode.log_mass > self.log_evidence + 1)
         return next((mode.gaussian for mode in heavier), None)
 
-    @property
-    def calls_for_correction(self) -> bool:
-        """A correction is cheaper than a false warning, so less is enough to call for one."""
-        comparison, locals_ = self.comparison, self.locals
-        shifts = [
-            locals_.shift,
-            locals_.bias,
-            self.tail_shift,
-            0 if comparison.is_plain else comparison.largest_shift[0],
-        ]
-        is_off = max(shifts) > CORRECTION_SHARE * comparison.tolerance
+    def calls_for_correction(self, is_strict: bool) -> bool:
+        """If strict, an error that is only near the tolerance is enough to call for one."""
+        is_skewed = self.locals.shift > CORRECTION_SHARE * self.comparison.tolerance
         return (
-            is_off
-            or bool(self.modes.rivals or self.modes.neighbours)
-            or not _verdict_on_guide(self)[0]
+            is_skewed
+            or not self.are_globals_good(is_strict)
+            or bool(_fault_of_locals(self, are_resampled=False))
         )
+
+    def are_globals_good(self, is_strict: bool) -> bool:
+        comparison, (adequate, _) = self.comparison, _verdict_on_globals(self)
+        if self.modes.rivals or self.modes.neighbours or adequate is False:
+            return False
+        shift = 0.0 if comparison.is_plain else comparison.largest_shift[0]
+        error = max(shift, self.tail_shift, self.locals.bias)
+        return not is_strict or (bool(adequate) and error < CORRECTION_SHARE * comparison.tolerance)
 
 
 def judge(
@@ -136,6 +136,12 @@ def _verdict_on_draws(findings: Findings, draws: Draws) -> tuple[bool, str]:
 
 
 def _verdict_on_guide(findings: Findings) -> tuple[bool | None, str]:
+    adequate, finding = _verdict_on_globals(findings)
+    fault = _fault_of_locals(findings, are_resampled=False) if adequate else ""
+    return (False, fault) if fault else (adequate, finding)
+
+
+def _verdict_on_globals(findings: Findings) -> tuple[bool | None, str]:
     comparison, layout = findings.comparison, findings.comparison.joint.layout
     weights, k = pareto_smoothed(comparison.own.log_ratios)
     rival = next(iter(findings.modes.rivals), None)
@@ -161,8 +167,7 @@ def _verdict_on_guide(findings: Findings) -> tuple[bool | None, str]:
         return False, finding + (
             "Reparameterise that site so that it is nearer to Gaussian." if is_lost else _CORRECT
         )
-    fault = _fault_of_locals(findings, are_resampled=False)
-    return not fault, fault or _GOOD
+    return True, _GOOD
 
 
 def _beyond_correction(findings: Findings) -> str:

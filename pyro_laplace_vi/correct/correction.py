@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import torch
 
-from ..approx.draws import Draws
+from ..approx.draws import Draws, final
 from ..approx.posterior import Posterior
 from ..check.check import Check
+from ..check.diagnosis import Findings
 from ..check.other_modes import Modes
-from ..gaussian.families import Gaussian
+from ..gaussian.draws import standard_normal
 from ..model.density import Density
+from ..model.joint import Joint
 from ..tolerance import STANDARD_ERRORS
 from .bridge import log_evidence
 from .cells import Cell
@@ -20,49 +22,52 @@ from .job import Job
 from .one_mode import sample_mode
 
 
-def corrections(posterior: Posterior, check: Check, modes: Modes, job: Job) -> Iterator[Draws]:
+def corrections(findings: Findings, check: Check, job: Job) -> Iterator[Draws]:
     """Ever better draws, of which the last are the answer. There may be none."""
-    q, joint = posterior.gaussian, check.joint
+    posterior, joint = findings.comparison.posterior, check.joint
+    q = posterior.gaussian
     if joint.layout.calls:
         if (density := check.free_density(posterior)) is None:
             raise ValueError("Resampling needs an accurate ROM, and this fit ended without one.")
         # A ROM holds only near the runs that trained it.
         yield from importance_sample(density, q, job, adapts=False)
-        return
-    own = modes.own or q
+    elif findings.locals.can_resample and findings.are_globals_good(
+        job.can_refine(posterior.marginal(joint).plan)
+    ):
+        points = q.unwhiten(standard_normal(job.room(q.dim), q.loc))
+        yield Draws(points, "resampling the locals of each group", len(points))
+    else:
+        yield from _over_modes(posterior, joint, findings.modes, job)
+
+
+def _over_modes(posterior: Posterior, joint: Joint, modes: Modes, job: Job) -> Iterator[Draws]:
+    own = modes.own or posterior.gaussian
     places = [own, *(mode.gaussian for mode in modes.others if mode.gaussian)]
-
-    def cell_of(mode: Gaussian) -> Cell:
-        return Cell.around(mode, [place for place in places if place is not mode])
-
-    rivals = [mode for mode in modes.rivals if mode.gaussian]
+    cells = {
+        mode: Cell.around(mode, [other for other in places if other is not mode]) for mode in places
+    }
+    rivals = [(mode.gaussian, mode) for mode in modes.rivals if mode.gaussian]
     # Half of the budget is kept for the other modes.
-    first_job = replace(job, allowance=job.allowance.part(0.5)) if rivals else job
-    draws = None
-    for draws in sample_mode(posterior, joint, q, cell_of(own), first_job, modes.neighbours):
+    first_job, draws = replace(job, allowance=job.allowance.part(0.5)) if rivals else job, None
+    for draws in sample_mode(
+        posterior, joint, posterior.gaussian, cells[own], first_job, modes.neighbours
+    ):
         yield replace(draws, fault="Other modes have not been drawn from.") if rivals else draws
     if draws is None or not rivals:
         return
     marginal = posterior.marginal(joint)
-    parts = [_weighed(draws, posterior, cell_of(own).restrict(marginal))]
-    for mode in rivals:
-        assert mode.gaussian is not None
+    parts, fault = [_weighed(draws, posterior, cells[own].restrict(marginal))], ""
+    for q, mode in rivals:
         # A light mode adds little to any moment, so it needs less precision.
-        share = math.exp(min(mode.log_mass - parts[0].log_evidence, 0))
-        tolerance = job.tolerance * min(max(share, 0.01) ** -0.25, 2)
-        part, cell = (
-            Job(tolerance, job.allowance.part(1 / len(rivals)), int(job.size * share)),
-            cell_of(mode.gaussian),
-        )
-        *_, found = None, *sample_mode(posterior, joint, mode.gaussian, cell, part)
-        if found is None:
+        odds = math.exp(min(mode.log_mass - parts[0].log_evidence, 0))
+        tolerance = job.tolerance / max(odds, 1 / 16) ** 0.25
+        part = Job(tolerance, job.allowance.part(1 / len(rivals)), int(job.size * odds))
+        if found := final(sample_mode(posterior, joint, q, cells[q], part)):
+            parts.append(_weighed(found, posterior, cells[q].restrict(marginal)))
+        elif odds > job.tolerance / 10:
             fault = f"No draws could be made from the mode at other values of {mode.site!r}."
-            parts[0] = replace(
-                parts[0], fault=parts[0].fault or fault * (share > job.tolerance / 10)
-            )
-        else:
-            parts.append(_weighed(found, posterior, cell.restrict(marginal)))
-    yield _mixture(parts, posterior, job)
+    mixture = _mixture(parts, posterior, job)
+    yield replace(mixture, fault=mixture.fault or fault)
 
 
 def _weighed(draws: Draws, posterior: Posterior, density: Density) -> Draws:
@@ -88,15 +93,13 @@ def _mixture(parts: Sequence[Draws], posterior: Posterior, job: Job) -> Draws:
     faults = [part.fault for part, share in zip(parts, shares) if share > job.tolerance / 10]
     if STANDARD_ERRORS * (shares * (1 - shares) * errors).norm() > job.tolerance:
         faults.append("The shares of the modes are uncertain, as each one is far from Gaussian.")
-    shown = ", ".join(
-        f"{share:.1%}" for share in shares.sort(descending=True).values[: len(points)]
-    )
-    methods = " and ".join(dict.fromkeys(part.method for part in parts))
+    method = " and ".join(dict.fromkeys(part.method for part in parts))
+    if len(points) > 1:
+        shown = ", ".join(f"{share:.1%}" for share in shares.topk(len(points)).values)
+        method += f" in {len(points)} modes, which hold {shown} of the mass"
     return Draws(
         torch.cat(points),
-        f"{methods} in {len(points)} modes, which hold {shown} of the mass"
-        if points[1:]
-        else methods,
+        method,
         min(float(1 / (shares**2 / sizes).sum()), total),
         next(filter(None, faults), ""),
         float(log_masses.logsumexp(0)),

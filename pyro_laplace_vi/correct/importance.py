@@ -111,15 +111,12 @@ def importance_sample(
     :param gives_way: Whether chains are at hand. It then trusts less, and gives up sooner.
     """
     plan, rows = density.plan, q.loc.new_zeros(0, q.dim)
-    if (
-        not q.affords_matrices
-        or job.allowance.batches(plan, FEWEST_DRAWS + 2 * len(DISTANCES) * q.dim) < 1
-    ):
+    setup = 2 * len(DISTANCES) * q.dim
+    if not q.affords_matrices or job.allowance.batches(plan, setup + FEWEST_DRAWS) < 1:
         return
-    pool, proposal = (
-        Pool([], rows, rows, rows[:, 0], rows[:, 0]),
-        _first_proposal(density, q, job, adapts),
-    )
+    job.allowance.spend(plan, setup)
+    pool = Pool([], rows, rows, rows[:, 0], rows[:, 0])
+    proposal = _first_proposal(density, q, job.tolerance, adapts)
     spare_work = 0 if job.allowance.is_scarce else budget.THOROUGH_WORK
     count = usual = max(plan.affordable(spare_work // 4, SUMMARY_DRAWS), 4 * FEWEST_DRAWS)
     wanted, quiet_rounds = max(job.needed_ess, min(job.size, job.room(q.dim))), 0
@@ -136,9 +133,7 @@ def importance_sample(
         tame = ((q.unwhiten(pool.z) - q.loc) / (4 * q.sd)).asinh()
         is_settled = not adapts or pool.change_since(last, tame) < job.tolerance / 2
         draws = _resample(pool, q, job, is_settled and (pool.fits or not gives_way))
-        if (
-            pool.ess > FEWEST_DRAWS / 2
-        ):  # Fewer would be further from the posterior than the guide is.
+        if pool.ess > FEWEST_DRAWS / 2:  # Fewer would be worse than the guide.
             yield draws
         quiet_rounds = quiet_rounds + 1 if _is_quiet(pool, last, job.tolerance) else 0
         is_thorough = quiet_rounds > 1 or len(pool.z) * plan.work > spare_work
@@ -151,15 +146,16 @@ def importance_sample(
         proposal = pool.next_proposal() if adapts else proposal
 
 
-def _first_proposal(density: Density, q: Gaussian, job: Job, adapts: bool) -> StudentMixture:
+def _first_proposal(
+    density: Density, q: Gaussian, tolerance: float, adapts: bool
+) -> StudentMixture:
     """The guide at three widths, and stretched along each of its few heaviest tails."""
     eye = torch.eye(q.dim).to(q.loc)
     factors = [math.exp(widening / math.sqrt(q.dim)) * eye for widening in (0.0, 1.0, 2.5)]
     shares = [0.6, 0.3, 0.1]
     if adapts:
-        job.allowance.spend(density.plan, 2 * len(DISTANCES) * q.dim)
         shifts, directions = heavy_tails(density, q)
-        long = directions[shifts > job.tolerance / 4][: MAX_COMPONENTS // 2]
+        long = directions[shifts > tolerance / 4][: MAX_COMPONENTS // 2]
         factors += [lower_factor(eye + by * u.outer(u)) for u in long for by in (2, 10)]
         shares += [0.5 / len(long) for _ in range(2 * len(long))]
     log_weights = q.loc.new_tensor(shares).log().log_softmax(0)

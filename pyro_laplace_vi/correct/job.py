@@ -52,3 +52,10 @@ class Job:
         return int(
             min(max(self.size, 2 * self.needed_ess, 2 * SUMMARY_DRAWS), budget.MEMORY // 4 // dim)
         )
+
+    def can_refine(self, plan: Plan) -> bool:
+        """Whether evaluations can be spared to mend an error that is only just too large."""
+        return (
+            not self.allowance.is_scarce
+            and self.allowance.batches(plan, 8 * int(self.needed_ess)) > 1
+        )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ..approx.draws import Draws
+from ..approx.draws import Draws, final
 from ..approx.posterior import Posterior
 from ..gaussian.draws import SUMMARY_DRAWS, standard_normal
 from ..gaussian.families import FullGaussian, Gaussian
@@ -66,7 +66,7 @@ def _by_chains(joint: Joint, starts: Tensor, job: Job) -> Iterator[Draws]:
         spent = at_first - job.allowance.work
         if draws.fault and collapsed and spent > SUMMARY_DRAWS * collapsed.plan.work / 2:
             q = FullGaussian.of_draws(draws.points[:, collapsed.is_kept])
-            *_, last = draws, *importance_sample(collapsed, q, job, gives_way=True)
+            last = final(importance_sample(collapsed, q, job, gives_way=True)) or draws
             points = None if last.fault else collapsed.with_gaussian_sites(last.points)
             if points is not None:
                 yield replace(

@@ -91,7 +91,7 @@ def _by_gradients(problem: Problem, start: Posterior) -> Iterator[Report]:
     loss, joint, tolerance = problem.settings.loss, problem.joint, problem.tolerance
     kind = "Pathwise VI" if isinstance(loss, Estimator | None) else f"Pyro's {type(loss).__name__}"
     method = f"{kind}, as the model has gradients."
-    may_enrich, richer = loss is None and not problem.has_chains, None
+    may_enrich, richer = loss is None, None
     for report in _described(_pathwise(problem, start), method):
         # A Gaussian that is about to be improved on needs no polishing.
         is_near = (

@@ -1,5 +1,6 @@
 """A fit's final answer: its guide's posterior, or the draws that correct it."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import budget
-from ..approx.draws import Draws
+from ..approx.draws import Draws, final
 from ..approx.posterior import Posterior
 from ..check.check import Check
-from ..check.other_modes import Modes
+from ..check.diagnosis import Findings
 from ..correct.correction import corrections
 from ..correct.job import Allowance, Job
 from ..errors import PoorFitWarning
@@ -31,47 +32,51 @@ class Answer:
     posterior: Posterior
     check: Check
     draws: Draws | None = None
-    modes: Modes | None = None
-    """What the check found, unless it has not run in this process."""
+    findings: Findings | None = None
+    """None until the check has run in this process."""
 
-    def improvements(self, ledger: Ledger, size: int = 0) -> Iterator["Answer"]:
-        """Ever better answers. The fit's ledger counts any evaluations that are paid for."""
-        check, joint, allowance = self.check, self.check.joint, Allowance()
-        is_paid = check.paid.last_batch is not None and not joint.layout.calls
-        if is_paid:
-            is_fast = joint.plan.batcher.vectorised
-            most = ledger.remaining if is_fast else MAX_COST_RATIO * ledger.num_runs
-            allowance.evaluations = min(ledger.remaining, most)
-        with threads_for(joint), Ledger().open() as own:
-            own.counts_evaluations = is_paid
+    def is_in_doubt(self, ledger: Ledger) -> bool:
+        """Whether the findings call for a correction, given what one would cost."""
+        assert self.findings is not None
+        plan = self.posterior.marginal(self.check.joint).plan
+        return self.findings.calls_for_correction(self._job(ledger).can_refine(plan))
+
+    def improvements(self, ledger: Ledger, size: int = 0) -> Iterator[Draws]:
+        """Ever better draws. The fit's ledger counts any evaluations that are paid for."""
+        with threads_for(self.check.joint), Ledger().open() as own:
+            own.counts_evaluations = self._pays_for_evaluations
             try:
-                modes = self.modes or check.quickly(self.posterior, own).modes
-                for draws in corrections(
-                    self.posterior, check, modes, Job(check.tolerance, allowance, size)
-                ):
-                    yield replace(self, draws=draws, modes=modes)
+                findings = self.findings or self.check.quickly(self.posterior, Ledger())
+                yield from corrections(findings, self.check, self._job(ledger, size))
             finally:
                 ledger.num_runs += own.num_runs
+
+    @property
+    def _pays_for_evaluations(self) -> bool:
+        return self.check.paid.last_batch is not None and not self.check.joint.layout.calls
+
+    def _job(self, ledger: Ledger, size: int = 0) -> Job:
+        most = ledger.remaining if self._pays_for_evaluations else math.inf
+        if self._pays_for_evaluations and not self.check.joint.plan.batcher.vectorised:
+            most = min(most, MAX_COST_RATIO * ledger.num_runs)
+        return Job(self.check.tolerance, Allowance(evaluations=most), size)
 
     def with_room_for(self, count: int, ledger: Ledger) -> "Answer":
         """The same, corrected and with at least `count` draws. New corrections give any more."""
         draws = self.draws
         while draws is None or (len(draws.points) < count and not draws.fault):
-            *_, last = None, *self.improvements(ledger, count - (len(draws.points) if draws else 0))
-            if last is None or last.draws is None or (draws and last.draws.fault):
+            more = final(self.improvements(ledger, count - (len(draws.points) if draws else 0)))
+            if more is None or (draws and more.fault):
                 break
-            draws = last.draws if draws is None else self._joined(draws, last.draws)
+            draws = more if draws is None else self._joined(draws, more)
+        message = ""
         if draws is None:
             message = "No correction could be made, so these are the guide's own draws."
-            warnings.warn(f"{message} See result.diagnose().", PoorFitWarning, stacklevel=4)
         elif self.draws is None and draws.fault:
-            warnings.warn(
-                f"Resampling is unreliable here. {draws.fault}", PoorFitWarning, stacklevel=4
-            )
+            message = f"Resampling is unreliable here. {draws.fault}"
         elif len(draws.points) < count:
-            message = (
-                f"Only {len(draws.points):,} draws could be made within the budget, so some repeat."
-            )
+            message = f"Only {len(draws.points):,} draws could be made, so some repeat."
+        if message:
             warnings.warn(message, PoorFitWarning, stacklevel=4)
         return replace(self, draws=draws)
 

@@ -250,30 +250,34 @@ class Result:
             }
             archive.write(archive.full_path(path), content)
 
+    # `fit` calls these three as its last stages.
+
     def check_quickly(self) -> Findings:
-        """The check that `fit` makes, which also sets `diagnosis`."""
-        return self._diagnose(partial(self._answer.check.quickly, ledger=self._ledger))
+        findings = self._diagnose(partial(self._answer.check.quickly, ledger=self._ledger))
+        self._answer = replace(self._answer, findings=findings)
+        return findings
 
-    def correct(self, findings: Findings) -> Generator[Draws, None, None]:
-        """The correction that `fit` makes. The result is whole after each round of it."""
-        for answer in replace(self._answer, modes=findings.modes).improvements(self._ledger):
-            self._answer = answer
-            yield cast(Draws, answer.draws)
+    def correct(self) -> Generator[Draws, None, None]:
+        """Correct the guide if it needs that. The result is whole after each round."""
+        if self.converged and not self._answer.is_in_doubt(self._ledger):
+            return
+        for draws in self._answer.improvements(self._ledger):
+            self._answer = replace(self._answer, draws=draws)
+            yield draws
 
-    def conclude(self, findings: Findings) -> None:
+    def conclude(self) -> None:
         """Bring the status, the reason and the diagnosis in line with the correction."""
-        if (draws := self._answer.draws) is None:
+        answer, draws = self._answer, self._answer.draws
+        if draws is None or answer.findings is None:
             return
         if self.status in (Status.STALLED, Status.NOISY) and draws.fault:
-            self.message = "The fit did not converge, and result.diagnosis says why."
+            self.message = "The fit did not converge, even with a correction."
         elif self.status is not Status.INTERRUPTED:
             self.status, self.message = Status.CONVERGED, EXPLANATIONS[Status.CONVERGED]
         self.reason += f" The guide was corrected by {draws.method}."
         was_poor = self.diagnosis is not None and self.diagnosis.adequate is False
-        self._guide_misses = (
-            was_poor or self._answer.error_of_guide() > self._answer.check.tolerance
-        )
-        self.diagnosis = judge(findings, self.converged, self.message, draws)
+        self._guide_misses = was_poor or answer.error_of_guide() > answer.check.tolerance
+        self.diagnosis = judge(answer.findings, self.converged, self.message, draws)
 
     def let_go_of(self, guide: BaseGuide) -> None:
         """Keep a copy of a guide that is about to be trained further."""
