@@ -1,0 +1,1 @@
+"""Sparse precision matrices of a latent field, and their factorisations."""
