@@ -20,6 +20,7 @@ from .check.diagnosis import Findings
 from .errors import ConvergenceWarning, PoorFitWarning, require_positive
 from .fitting.analysis import analyse
 from .fitting.checkpoint import Checkpoint
+from .fitting.choice import Nest
 from .fitting.identity import describe
 from .fitting.optimisation import Ending, Optimisation
 from .fitting.problem import Callback, Problem, Settings
@@ -34,7 +35,6 @@ from .model.program import Model, Program
 from .model.threads import threads_for
 from .private_api import tree_map
 from .pyro_api.guides.base import BaseGuide
-from .pyro_api.guides.gaussian import MAX_DENSE_DIM
 from .results.answer import Answer
 from .results.fitted_model import FittedModel
 from .results.result import Result
@@ -137,18 +137,20 @@ def _analyse_and_optimise(
     program: Program, guide: BaseGuide | None, settings: Settings, ledger: Ledger, explore: bool
 ) -> tuple[Optimisation, Ending]:
     """The first steps can show the analysis to be wrong, in two ways. It is then made again."""
-    may_nest = not isinstance(settings.loss, ScoreEstimator)  # It takes no second derivatives.
+    nesting = Nest.FIELD if settings.loss is settings.optim is None else Nest.BLOCKS
+    if isinstance(settings.loss, ScoreEstimator):  # It takes no second derivatives.
+        nesting = Nest.NOTHING
     may_reshape = guide is None or guide.prototype_trace is None
     while True:
-        analysis = analyse(program, guide, may_nest=may_nest)
+        analysis = analyse(program, guide, nesting=nesting)
         start = analysis.guide.read().on(analysis.joint)
         try:
             optimisation = Optimisation(Problem(analysis, settings, start, explore), ledger)
             return optimisation, optimisation.run()
-        except Unsound:  # The groups do not hold near the posterior.
-            if guide is not None or analysis.joint.layout.dim > MAX_DENSE_DIM:
+        except Unsound:  # The structure does not hold near the posterior.
+            if guide is not None:
                 raise
-            may_nest = False
+            nesting = Nest(nesting - 1)
         except OutputsChanged:  # The very first run was cut short, and the model did not notice.
             if not may_reshape:
                 raise

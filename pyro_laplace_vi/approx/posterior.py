@@ -10,6 +10,7 @@ from ..model.density import Density, Params
 from ..model.gradient_check import has_true_gradients
 from ..model.joint import Joint
 from ..model.values import site_values
+from ..tolerance import CORRECTION_SHARE
 from .family import Family
 
 
@@ -21,6 +22,8 @@ class LocalFit(NamedTuple):
     """What the locals add to the variance of the log ratio."""
     gap: float = 0.0
     """How far the density that the globals were fitted to lies below their marginal, in nats."""
+    bias: float = 0.0
+    """About how many sds that moves the globals."""
     shift: float = 0.0
     """The largest error in a local's mean, in sds, or in its log sd."""
     site: str = ""
@@ -28,10 +31,8 @@ class LocalFit(NamedTuple):
     other_mode: str | None = None
     """A local site that has a second mode of like height."""
 
-    @property
-    def bias(self) -> float:
-        """About how many sds the gap moves the globals."""
-        return float(self.gap / self.num_groups**0.5)
+    def is_near(self, tolerance: float) -> bool:
+        return max(self.shift, self.bias) < CORRECTION_SHARE * tolerance
 
 
 @dataclass(frozen=True, eq=False)

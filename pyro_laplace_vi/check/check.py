@@ -62,6 +62,7 @@ class Check:
             or self.paid.last_batch
             or locals_.other_mode
             or density.is_concave
+            or not density.has_gradients
         ):
             q, log_evidence = posterior.gaussian, comparison.log_evidence
             modes = find_other_modes(density, q, self.origin, log_evidence, work)

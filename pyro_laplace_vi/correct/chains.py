@@ -102,7 +102,7 @@ def run_chains(density: Density, starts: Tensor, job: Job) -> Iterator[Draws]:
             job.allowance.spend(plan, chains, 2 * num_steps)
             if job.allowance.batches(plan, chains) <= 0 and trace.length >= FIRST_ROUND:
                 break
-        draws = _judge(trace, density.layout, needed)
+        draws = judge(trace, density.layout, needed)
         yield draws
         wanted = min(max(job.size, SUMMARY_DRAWS / 2), room)
         shortfall = max(needed / draws.ess, wanted / len(draws.points))
@@ -154,7 +154,7 @@ def _error_of_log_sds(values: Tensor, chains: int) -> float:
     return float(squares.mean(1).std(0).nan_to_num(0.0).max()) / 2 / math.sqrt(chains)
 
 
-def _judge(trace: Trace, layout: Layout, needed: float) -> Draws:
+def judge(trace: Trace, layout: Layout, needed: float) -> Draws:
     x = trace.stack(lambda step: step.state.x)
     ess, slowest = effective_sizes(x, int(needed / ESS_PER_CHAIN)).min(0)
     is_short = trace.stack(lambda step: step.is_short)

@@ -27,6 +27,8 @@ class Noncentring:
             return cls(joint, joint)
         layout, (values, gradients, _) = joint.layout, joint.evaluate(x)
         x, gradients = x[values.isfinite()], gradients[values.isfinite()]
+        if not len(x):
+            return cls(joint, joint)
         shift, sites = torch.zeros_like(x, requires_grad=True), dict(layout.sites)
         parts, slopes = layout.split(x), layout.split(gradients)
         priors = _priors(joint, x, shift, [name for name in sites if sites[name].active is None])

@@ -13,6 +13,7 @@ from ..model.joint import Joint
 from .cells import Cell
 from .chains import MOST_CHAINS, can_run_chains, run_chains
 from .collapsing import Collapsed
+from .field_chains import needs_field_chains, run_field_chains
 from .importance import importance_sample
 from .job import Job
 from .noncentring import Noncentring
@@ -30,9 +31,13 @@ def sample_mode(
     neighbours: Sequence[Gaussian] = (),
 ) -> Iterator[Draws]:
     """Ever better draws. `q` is a Gaussian on the posterior's globals, at this mode."""
-    has_chains = can_run_chains(joint, job)
-    draws = None
-    if posterior.has_true_marginal or not has_chains:
+    has_chains, draws = can_run_chains(joint, job), None
+    if needs_field_chains(posterior, job):
+        # Half of the budget is kept for plain chains, in case the field has a very wrong shape.
+        own = replace(job, allowance=job.allowance.part(0.5 if has_chains else 1.0))
+        for draws in run_field_chains(posterior, own):
+            yield draws
+    elif posterior.has_true_marginal or not has_chains:
         marginal = cell.restrict(posterior.marginal(joint))
         for draws in importance_sample(marginal, q, job, gives_way=has_chains):
             yield draws
@@ -49,9 +54,9 @@ def sample_mode(
 
 
 def _starts(posterior: Posterior, q: Gaussian, weighed: Draws | None) -> Tensor:
-    """Draws that weights have improved if there are any, and else the guide's."""
+    """Draws that an earlier step has improved if there are any, and else the guide's."""
     if weighed is not None:
-        return posterior.with_locals(weighed.points[:NUM_STARTS])
+        return posterior.with_locals(weighed.points[:: max(len(weighed.points) // NUM_STARTS, 1)])
     z = standard_normal(NUM_STARTS, posterior.centre, shuffled=True)
     z[:, posterior.globals] = posterior.gaussian.whiten(q.unwhiten(z[:, posterior.globals]))
     return posterior.draw(z)

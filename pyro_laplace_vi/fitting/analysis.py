@@ -5,14 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import pyro
-import torch
 from pyro.infer.autoguide import init_to_median
 from torch import Tensor
 
-from ..approx.nested.blocks import Blocks, are_independent, find_blocks
 from ..errors import CheckpointError, ModelError, SimulatorError
-from ..model.gradient_check import close_to, has_true_gradients_near
-from ..model.hessians import is_twice_differentiable
+from ..model.gradient_check import has_true_gradients_near
 from ..model.inspection import inspect
 from ..model.joint import Joint
 from ..model.layout import Layout
@@ -20,16 +17,11 @@ from ..model.program import Program
 from ..model.recorded import recorded
 from ..pyro_api import store
 from ..pyro_api.guides.base import BaseGuide
-from ..pyro_api.guides.gaussian import MAX_DENSE_DIM, AutoFullCovariance, AutoMeanField
-from ..pyro_api.guides.nested import AutoNestedLaplace
 from ..simulators.ledger import OutOfRuns, current_ledger
+from .choice import Nest, choose
 
 # What a model raises when it is given NumPy or pandas data where it needs tensors.
 _TYPE_ERRORS = (TypeError, ValueError, AttributeError, RuntimeError, LookupError)
-# Fewer groups than this are not worth nesting.
-MIN_GROUPS = 3
-# Independent coordinates get a diagonal covariance from this many on.
-MIN_DIAGONAL_DIM = 100
 
 
 class Analysis(NamedTuple):
@@ -41,7 +33,7 @@ class Analysis(NamedTuple):
     """Whether the model's gradients may be trusted for the search for a start."""
 
 
-def analyse(program: Program, guide: BaseGuide | None, *, may_nest: bool) -> Analysis:
+def analyse(program: Program, guide: BaseGuide | None, *, nesting: Nest) -> Analysis:
     """Choose a guide if none is given, set it up, and make the model's params its own."""
     with store.without_earlier_fits():
         if guide is not None and guide.prototype_trace is not None:
@@ -53,7 +45,7 @@ def analyse(program: Program, guide: BaseGuide | None, *, may_nest: bool) -> Ana
     joint = recorded(joint)
     reason, is_smooth = "as given", _is_smooth(joint, start)
     if guide is None:
-        guide, reason = _choose(joint, start, program, may_nest and is_smooth)
+        guide, reason = choose(joint, start, nesting if is_smooth else Nest.NOTHING)
     guide.data.use(joint)
     if guide.prototype_trace is None:
         # A fit must not depend on what an earlier guide of the same name left in the store.
@@ -168,28 +160,3 @@ def _on_given_rows(first: Joint) -> Joint | None:
                 "are, and index the data with them."
             )
     return replace(joint, plan=replace(joint.plan, subsampled=()))  # There are no other rows.
-
-
-def _choose(joint: Joint, start: Tensor, program: Program, may_nest: bool) -> tuple[BaseGuide, str]:
-    layout = joint.layout
-    with suppress(RuntimeError, OutOfRuns):
-        blocks = find_blocks(joint, start) if may_nest and not layout.calls else None
-        if blocks is None or len(blocks.index) < MIN_GROUPS:
-            return _without_groups(layout, program)
-        singles = Blocks(torch.arange(layout.dim, device=start.device)[:, None], layout.dim)
-        if layout.dim >= MIN_DIAGONAL_DIM and are_independent(joint, start, singles):
-            return AutoMeanField(program.model), "as the latents are independent of each other"
-        (groups, size), globals_ = blocks.index.shape, len(blocks.globals)
-        if 0 < globals_ <= min(groups * size, MAX_DENSE_DIM) and is_twice_differentiable(
-            joint, close_to(start)
-        ):
-            guide = AutoNestedLaplace.of_blocks(program.model, blocks)
-            names = ", ".join(map(repr, blocks.sites(layout)))
-            return guide, f"as {names} form {groups:,} groups that are independent given the rest"
-    return _without_groups(layout, program)
-
-
-def _without_groups(layout: Layout, program: Program) -> tuple[BaseGuide, str]:
-    if layout.dim > MAX_DENSE_DIM:
-        return AutoMeanField(program.model), "as there are too many latents for a dense covariance"
-    return AutoFullCovariance(program.model), "the default"

@@ -6,7 +6,9 @@ from .. import budget
 from ..approx.nested.posterior import Unsound
 from ..approx.posterior import Posterior
 from ..blackbox.search import Search
+from ..correct.job import Allowance
 from ..errors import ModelError
+from ..gaussian.draws import SUMMARY_DRAWS
 from ..infer.descent import Report, descend, descend_by_values
 from ..infer.estimators.base import Estimator
 from ..infer.estimators.multifidelity import MultifidelityEstimator
@@ -43,6 +45,12 @@ def route(problem: Problem) -> Iterator[Report]:
     loss, optim = problem.settings.loss, problem.settings.optim
     if isinstance(loss, ScoreEstimator):
         return _by_values(problem, _start(problem, gradients=False), "asked")
+    if (
+        loss is None
+        and not problem.start.marginal(problem.joint).has_gradients
+        and problem.analysis.is_smooth
+    ):
+        return _by_marginal_values(problem)
     needs_gradients = loss is not None or isinstance(optim, NaturalQuasiNewton)
     # Gradients that looked wrong at first may be true where the posterior is.
     by_values = (
@@ -59,9 +67,9 @@ def route(problem: Problem) -> Iterator[Report]:
 def _start(problem: Problem, *, gradients: bool) -> Posterior:
     start, joint = problem.start, problem.joint
     current_ledger().limits_evaluations |= not gradients
-    found = find_start(
-        start.marginal(joint), start.gaussian, explore=problem.explore, gradients=gradients
-    )
+    density = start.marginal(joint)
+    gradients &= density.has_gradients
+    found = find_start(density, start.gaussian, explore=problem.explore, gradients=gradients)
     return start.moved_to(found, joint)
 
 
@@ -146,6 +154,21 @@ def _if_already_there(start: Posterior, joint: Joint, count: int, bound: float) 
         yield Report(
             start, estimate.elbo, estimate.elbo_se, 0.0, remaining, count, Status.CONVERGED
         )
+
+
+def _by_marginal_values(problem: Problem) -> Iterator[Report]:
+    """The model has gradients, but with a field integrated out, the globals' density has none."""
+    current_ledger().let_evaluations_off()
+    start, joint, origin = _start(problem, gradients=True), problem.joint, problem.start.gaussian
+    start.is_differentiable(joint)
+    start = start.enriched(joint, problem.tolerance) or start
+    plan = start.marginal(joint).plan
+    particles = max(plan.affordable(plan.overhead, 256), (origin.dim + 2) ** 2 // 2, 16)
+    rule = FreshDraws(ScoreEstimator(particles, sampling="sobol"), problem.tolerance)
+    has_weights = problem.corrects and Allowance().batches(plan, SUMMARY_DRAWS) > 1
+    rule.most_particles = particles if has_weights else MANY_PARTICLES
+    reports = descend(start, joint, rule, _optimiser(problem, start, NEWTON), origin)
+    return _described(reports, "Score-function VI on the globals, with the field integrated out.")
 
 
 def _by_values(

@@ -40,6 +40,8 @@ def _multiplier(density: Density, x: Tensor, *, graph: bool) -> Callable[[Tensor
     def products(vectors: Tensor) -> Tensor:
         if not gradient.requires_grad:
             return torch.zeros_like(vectors)
+        if len(vectors) == 1:  # Under vmap, some backward passes make a slow import.
+            return product(vectors[0])[None]
         try:
             return Batcher(vectorised=True, promote=False).map(product, vectors)
         except RuntimeError:  # Some backward passes cannot be vmapped.

@@ -127,7 +127,7 @@ def recorded(joint: Joint, *, data_vary: bool = False) -> Joint:
         return joint
     data = _tensors(joint.program) if data_vary else []
     with suppress(Unrecordable, OutOfRuns, RuntimeError, TypeError, IndexError, *NUMERICAL_ERRORS):
-        function = RecordedFunction(_record(joint, data))
+        function = RecordedFunction(record_log_joint(joint, data))
         parts = {part.name: getattr(joint, part.name) for part in fields(joint)}
         parts["plan"] = _plan_of(function.graph, plan)
         candidate = Recorded(**parts, original=joint, function=function, data=data)
@@ -136,7 +136,7 @@ def recorded(joint: Joint, *, data_vary: bool = False) -> Joint:
     return joint
 
 
-def _record(joint: Joint, data: Sequence[Tensor]) -> Graph:
+def record_log_joint(joint: Joint, data: Sequence[Tensor], *, opens_sums: bool = True) -> Graph:
     batcher = Batcher(vectorised=False, promote=joint.plan.batcher.promote)
 
     def run(point: Tensor, *_: Tensor) -> list[Tensor]:
@@ -145,7 +145,7 @@ def _record(joint: Joint, data: Sequence[Tensor]) -> Graph:
     (ledger := current_ledger()).reserve_evaluations(1)
     ledger.count_evaluations(1)
     with seeded(0):
-        return record(run, joint.example.clone(), *data)
+        return record(run, joint.example.clone(), *data, opens_sums=opens_sums)
 
 
 def _plan_of(graph: Graph, plain: Plan) -> Plan:

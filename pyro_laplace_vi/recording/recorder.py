@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..private_api import DispatchMode, aten, base_of, schema_of
-from .graph import INDEX, INDEX_SELECT, Graph, Node, nodes_in, require_branch, reshaped
+from .graph import INDEX, INDEX_SELECT, SUM, Graph, Node, nodes_in, require_branch, reshaped
 from .repeats import without_repeats
 from .rewrites import simplified
 
@@ -32,13 +32,19 @@ class Unrecordable(Exception):
     """What the function does depends on its input in a way that a graph cannot hold."""
 
 
-def record(fn: Callable[..., Sequence[Tensor]], *inputs: Tensor, is_final: bool = False) -> Graph:
+def record(
+    fn: Callable[..., Sequence[Tensor]],
+    *inputs: Tensor,
+    is_final: bool = False,
+    opens_sums: bool = True,
+) -> Graph:
     """Run `fn` once, and keep what depends on the inputs, on params or on random numbers.
 
     :param inputs: A point, and then any other tensors that a replay is to be given.
     :param is_final: Whether the graph will never be differentiated.
+    :param opens_sums: Whether to work out the linear parts of sums, which can hide their sparsity.
     """
-    recorder = _Recorder(inputs, is_final)
+    recorder = _Recorder(inputs, is_final, opens_sums)
     with torch.enable_grad(), recorder, nullcontext() if is_final else _Exports(recorder):
         outputs = list(map(recorder.operand, fn(*inputs)))
     if recorder.refusal is not None:  # The function may have caught it.
@@ -70,11 +76,11 @@ def _traits(op: Any) -> _Traits:
 class _Recorder(DispatchMode):
     """Each tensor that it makes carries its node, so that no tensor is kept alive for its sake."""
 
-    def __init__(self, inputs: Sequence[Tensor], is_final: bool) -> None:
+    def __init__(self, inputs: Sequence[Tensor], is_final: bool, opens_sums: bool) -> None:
         super().__init__()
         self.inputs = {id(tensor): Node(None, shape=tensor.shape) for tensor in inputs}
         self.inputs[id(inputs[0])].is_batched = True
-        self.is_final, self.token = is_final, object()
+        self.is_final, self.opens_sums, self.token = is_final, opens_sums, object()
         self.checks: list[Node] = []
         self.refusal: Unrecordable | None = None
         self.writes = 0
@@ -113,6 +119,8 @@ class _Recorder(DispatchMode):
             whole = Node(traits.functional, operands, kwargs=kwargs)
             for index, part in enumerate(result):
                 self._bind(part, Node(operator.getitem, (whole, index), part.shape))
+        elif op is SUM and not self.opens_sums:
+            self._bind(result, Node(op, operands, (), kwargs))
         else:
             value = simplified(traits.functional, operands, kwargs, args, result, self.is_final)
             if writes and torch.Tag.inplace_view not in op.tags:

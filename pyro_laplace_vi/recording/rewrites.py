@@ -69,6 +69,12 @@ def simplified(
         # Its gradient is `index_add`, which is several times faster than that of indexing.
         rows = elementwise_node(aten("remainder.Scalar"), operands[1][0], len(args[0]))
         return Node(INDEX_SELECT, (first, 0, rows), result.shape)
+    if name == "unfold":  # Its gradient has no rule for a batch.
+        index = op(torch.arange(first.size, device=result.device).view(first.shape), *args[1:])
+        flat = Node(
+            INDEX_SELECT, (reshaped(first, [first.size]), 0, index.flatten()), [index.numel()]
+        )
+        return reshaped(flat, result.shape)
     if is_elementwise(op):
         value = _elementwise(op, [_unexpanded(part) for part in operands], kwargs, args, result)
         return _expanded(value, result.shape)

@@ -13,6 +13,7 @@ from ..check.check import Check
 from ..check.diagnosis import Diagnosis
 from ..errors import CheckpointError
 from ..fitting.analysis import analyse
+from ..fitting.choice import Nest
 from ..fitting.history import Step, is_same_guide
 from ..fitting.identity import is_of_format_1, matches
 from ..gaussian.families import Gaussian
@@ -76,9 +77,9 @@ def load(
         refuse_enclosing_handlers("load")
         args, kwargs = tree_map(private_copy, (args, model_kwargs))
         program = Program(model, args, kwargs or {}, as_in_format_1=is_old)
-        guide, joint, *_ = analyse(
-            program, guide or _GUIDES[name](model, **options), may_nest=False
-        )
+        guide = guide or _GUIDES[name](model, **options)
+        guide.expect_stored(saved["values"])
+        joint = analyse(program, guide, nesting=Nest.NOTHING).joint
     for simulator, version in zip(joint.simulators, saved.get("versions", [])):
         if None not in (version, simulator.version) and str(version) != str(simulator.version):
             raise CheckpointError(

@@ -72,6 +72,15 @@ def misread(y):
     pyro.sample("delay", mixture, obs=zero + 1)
 
 
+def walk():
+    """Versions 1 and 2 had no fields."""
+    zero = COUNTS.new_zeros(())
+    drift = pyro.sample("drift", dist.LogNormal(zero, 0.3))
+    log_rate = pyro.sample("log_rate", dist.Normal(zero, 5.0).expand([len(COUNTS)]).to_event(1))
+    pyro.factor("walk", dist.Normal(zero, drift).log_prob(log_rate.diff()).sum())
+    pyro.sample("counts", dist.Poisson(log_rate.exp()).to_event(1), obs=COUNTS)
+
+
 MASKED_COUNTS = np.ma.masked_equal(COUNTS.numpy(), 9)
 
 
@@ -86,3 +95,4 @@ if __name__ == "__main__":
     fit(bounded, solve, seed=0, checkpoint=folder / "bounded").save(folder / "bounded.npz")
     fit(held_out, MASKED_COUNTS, seed=0).save(folder / "held_out.npz")
     fit(misread, MASKED_COUNTS, seed=0).save(folder / "misread.npz")
+    fit(walk, guide=AutoNestedLaplace(walk), seed=0).save(folder / "walk.npz")

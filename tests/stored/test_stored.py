@@ -5,7 +5,7 @@ import shutil
 import pytest
 from torch.testing import assert_close
 
-from pyro_laplace_vi import AutoMeanField, CheckpointError, Simulator, load
+from pyro_laplace_vi import AutoFullCovariance, AutoMeanField, CheckpointError, Simulator, load
 from pyro_laplace_vi.storage import archive
 from tests.models import fit, poor_fit
 from tests.stored.fits import (
@@ -18,6 +18,7 @@ from tests.stored.fits import (
     held_out,
     misread,
     readings,
+    walk,
 )
 
 pytestmark = pytest.mark.parametrize("version", range(1, archive.VERSION + 1))
@@ -48,6 +49,12 @@ def test_a_stored_result_opens(version, guide):
     stored = load(FOLDER / f"v{version}" / f"{guide.__name__}.npz", counts)
     assert type(stored.guide) is guide
     assert_same_posterior(stored, fit(counts, guide=guide(counts), correct=version >= 3))
+
+
+def test_a_stored_model_with_a_field_opens_with_the_locals_that_it_had(version):
+    stored = load(FOLDER / f"v{version}" / "walk.npz", walk)
+    assert stored.guide.local_sites == (["log_rate"] if version >= 3 else [])
+    assert_same_posterior(stored, fit(walk, guide=AutoFullCovariance(walk), correct=version >= 3))
 
 
 def test_a_stored_simulator_result_opens_without_a_run(version):

@@ -21,6 +21,8 @@ from ...model.layout import Layout, Site
 from ...seeding import seeded
 
 MAX_BLOCK_SIZE = 32
+# Fewer groups than this are not worth nesting.
+MIN_GROUPS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +52,9 @@ class Blocks:
         return [layout.site_of(int(i)) for i in self.index[0]] if self.index.numel() else []
 
     def sites(self, layout: Layout) -> list[str]:
-        return list(dict.fromkeys(self.site_names(layout)))
+        is_local = torch.ones(self.dim, dtype=torch.bool).index_fill(0, self.globals.cpu(), False)
+        flags = is_local.split(layout.sizes)
+        return [name for name, own in zip(layout.sites, flags) if own.any()]
 
 
 class Locals(NamedTuple):

@@ -19,14 +19,13 @@ from ...model.batching import NUMERICAL_ERRORS
 from ...model.density import Params
 from ...model.hessians import is_twice_differentiable
 from ...model.joint import Joint
-from ...model.layout import Layout
-from ...model.values import site_values
 from ...seeding import seeded
 from ...tolerance import OPTIMISER_SHARE
 from ..family import Family
-from ..posterior import LocalFit, Posterior
+from ..posterior import LocalFit
+from ..with_locals import WithLocals
 from .attribution import Candidates
-from .blocks import Blocks, Locals, are_independent
+from .blocks import Locals, are_independent
 from .conditional import Conditional, Recipe
 from .marginal import PSI_PARAM, Marginal
 from .table import MAX_TABLE_ERROR, SPREAD, Table, as_rows, no_rows
@@ -40,29 +39,16 @@ class Unsound(ModelError):
 
 
 @dataclass(frozen=True, eq=False)
-class NestedPosterior(Posterior):
-    blocks: Blocks
+class NestedPosterior(WithLocals):
     recipe: Recipe
-    layout: Layout
-    """That of the globals alone."""
     flow: Flow
     """The identity, except in files of formats 1 and 2."""
     log_psi: Tensor
-    start: Tensor
-    """A flat point near the centre, from which the locals are first solved."""
     is_exact: bool = False
     """Whether the globals are fitted to their marginal density, and not to a bound on it."""
     table: Table | None = None
     conditional: Conditional | None = None
     """None where the data are not at hand, and only the table is left."""
-
-    @property
-    def centre(self) -> Tensor:
-        return self.start
-
-    @property
-    def globals(self) -> Tensor:
-        return self.blocks.globals
 
     @property
     def solver(self) -> Conditional:
@@ -108,12 +94,16 @@ class NestedPosterior(Posterior):
         x = self.blocks.join(globals_, found.loc + times(found.factor, noise * noisy))
         return x, q.log_det + log_flow + log_det(found.factor) - unused
 
-    def global_values(self, joint: Joint, z: Tensor) -> dict[str, Tensor]:
-        layout, (x, _) = self.layout, self.flow(self.gaussian.unwhiten(z))
-        if layout.moving:  # The model must run, so it needs some locals.
-            locals_ = self.blocks.split(self.start)[1].expand(len(x), -1, -1)
-            layout, x = joint.layout, self.blocks.join(x, locals_)
-        return site_values(joint.program, layout, x, list(self.layout.sites))
+    def pull_back(self, x: Tensor, q: Gaussian, locals_at: Callable[[Tensor], Locals]) -> Tensor:
+        """The inverse of `push_forward`."""
+        globals_, locals_ = self.blocks.split(x)
+        found = locals_at(globals_)
+        offsets = (locals_ - found.loc)[..., None]
+        noise = torch.linalg.solve_triangular(found.factor, offsets, upper=False)[..., 0]
+        return self.blocks.join(q.whiten(self.flow.inverse(globals_)), noise)
+
+    def globals_at(self, z: Tensor) -> Tensor:
+        return self.flow(self.gaussian.unwhiten(z))[0]
 
     @property
     def has_true_marginal(self) -> bool:
@@ -153,7 +143,8 @@ class NestedPosterior(Posterior):
         ratios = joint.log_joint(x := self.draw(z)) + z.square().sum(-1) / 2
         variance = float(ratios.var().nan_to_num(torch.inf))
         # To second order, the locals' ELBO is short of their marginal by half of that variance.
-        found = found._replace(variance=variance, gap=0.0 if self.is_exact else variance / 2)
+        gap = 0.0 if self.is_exact else variance / 2
+        found = found._replace(variance=variance, gap=gap, bias=gap / found.num_groups**0.5)
         if attribution is None:
             return found
         median = x[:1, self.globals]

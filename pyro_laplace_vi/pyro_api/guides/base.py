@@ -2,7 +2,7 @@
 
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
 from typing import Any, NamedTuple, Self
@@ -219,6 +219,9 @@ class BaseGuide(OpenAutoGuide):
         own = {f"guide.{name}": leaf for name, leaf in self.leaves().items()}
         own |= {f"memory.{name}": entry.leaf for name, entry in self.memory.items()}
         return own | {f"model.{name}": entry.leaf for name, entry in self.model_params.items()}
+
+    def expect_stored(self, names: Collection[str]) -> None:
+        """Before it is set up, learn the names of the values that it is about to be given."""
 
     def options(self) -> dict[str, Any] | None:
         """The arguments that rebuild this guide, or None if one of them is a function."""

@@ -1,0 +1,1 @@
+"""A latent field with a sparse precision, integrated out given the few globals that scale it."""
