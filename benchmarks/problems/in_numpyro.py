@@ -5,9 +5,9 @@ from collections.abc import Callable
 import jax
 import numpyro
 
-from benchmarks.problems import Problem, numpyro_models, numpyro_shapes
+from benchmarks.problems import Problem, numpyro_fields, numpyro_models, numpyro_shapes
 
-_COLLECTIONS = {"models": numpyro_models, "shapes": numpyro_shapes}
+_COLLECTIONS = {"models": numpyro_models, "shapes": numpyro_shapes, "fields": numpyro_fields}
 
 
 def to_numpyro(problem: Problem) -> tuple[Callable[..., None], tuple[jax.Array, ...]]:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.problems import Problem, posteriordb, pyro_models, pyro_shapes
+from benchmarks.problems import Problem, posteriordb, pyro_fields, pyro_models, pyro_shapes
 from benchmarks.scores import Moments
 
 Model = Callable[..., None]
 Args = tuple[torch.Tensor | int, ...]
 
-_COLLECTIONS = {"models": pyro_models, "shapes": pyro_shapes}
+_COLLECTIONS = {"models": pyro_models, "shapes": pyro_shapes, "fields": pyro_fields}
 
 
 def to_pyro(problem: Problem, dtype: torch.dtype) -> tuple[Model, Args]:

@@ -9,7 +9,7 @@ from numpyro.infer.reparam import CircularReparam
 
 
 def robust(x: Array, y: Array) -> None:
-    b = _vector("b", 4, 5.0)
+    b = vector("b", 4, 5.0)
     sigma = numpyro.sample("sigma", dist.HalfNormal(2.0))
     nu = numpyro.sample("nu", dist.Gamma(2.0, 0.1))
     numpyro.sample("y", dist.StudentT(nu, b[0] + x @ b[1:], sigma).to_event(1), obs=y)
@@ -26,7 +26,7 @@ def emax(dose: Array, y: Array) -> None:
 def horseshoe(x: Array, y: Array) -> None:
     tau = numpyro.sample("tau", dist.HalfCauchy(0.1))
     scale = tau * numpyro.sample("lam", dist.HalfCauchy(1.0).expand([40]).to_event(1))
-    beta = numpyro.deterministic("beta", _vector("z", 40, 1.0) * 2 * scale / jnp.sqrt(4 + scale**2))
+    beta = numpyro.deterministic("beta", vector("z", 40, 1.0) * 2 * scale / jnp.sqrt(4 + scale**2))
     sigma = numpyro.sample("sigma", dist.HalfNormal(2.0))
     numpyro.sample("y", dist.Normal(x @ beta, sigma).to_event(1), obs=y)
 
@@ -41,7 +41,7 @@ def two_decays(t: Array, y: Array) -> None:
 
 
 def truncated_poisson(y: Array) -> None:
-    rate = jnp.exp(_vector("log_rate", 6, 5.0))[:, None]
+    rate = jnp.exp(vector("log_rate", 6, 5.0))[:, None]
     numpyro.sample("y", dist.Poisson(rate).expand([6, 15]).to_event(2), obs=y)
     numpyro.factor("truncation", -15 * jnp.log(-jnp.expm1(-rate)).sum())
 
@@ -67,7 +67,7 @@ def latent_ar1(y: Array) -> None:
     phi = numpyro.sample("phi", dist.Uniform(-1.0, 1.0))
     tau = numpyro.sample("tau", dist.HalfNormal(2.0))
     sigma = numpyro.sample("sigma", dist.HalfNormal(2.0))
-    z = _vector("z", len(y), 1.0)
+    z = vector("z", len(y), 1.0)
 
     def step(state: Array, shock: Array) -> tuple[Array, Array]:
         state = phi * state + shock
@@ -87,7 +87,7 @@ def changepoint(t: Array, y: Array) -> None:
 
 
 def binary_panel(treated: Array, visit: Array, y: Array) -> None:
-    beta = _vector("beta", 3, 5.0)
+    beta = vector("beta", 3, 5.0)
     tau = numpyro.sample("tau", dist.HalfNormal(5.0))
     with numpyro.plate("patients", len(y)):
         u = numpyro.sample("u", dist.Normal(0.0, tau))
@@ -98,7 +98,7 @@ def binary_panel(treated: Array, visit: Array, y: Array) -> None:
 def gp_pois_regr(squared_gap: Array, k: Array) -> None:
     rho = numpyro.sample("rho", dist.Gamma(25.0, 4.0))
     alpha = numpyro.sample("alpha", dist.HalfNormal(2.0))
-    white = _vector("f_tilde", len(k), 1.0)
+    white = vector("f_tilde", len(k), 1.0)
     cov = alpha**2 * jnp.exp(-0.5 * squared_gap / rho**2) + 1e-10 * jnp.eye(len(k))
     f = numpyro.deterministic("f", jnp.linalg.cholesky(cov) @ white)
     with numpyro.plate("rows", len(k)):
@@ -148,5 +148,5 @@ def pilots(group: Array, scenario: Array, y: Array, groups: int, scenarios: int)
         numpyro.sample("y", dist.Normal(a[group] + b[scenario], sigma_y), obs=y)
 
 
-def _vector(name: str, size: int, sd: float) -> Array:
+def vector(name: str, size: int, sd: float) -> Array:
     return numpyro.sample(name, dist.Normal(0.0, sd).expand([size]).to_event(1))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 def robust(x: Tensor, y: Tensor) -> None:
     """Student-t regression with unknown degrees of freedom."""
-    b = _vector("b", 4, 5.0)
+    b = vector("b", 4, 5.0)
     sigma = pyro.sample("sigma", dist.HalfNormal(2.0))
     nu = pyro.sample("nu", dist.Gamma(2.0, 0.1))
     pyro.sample("y", dist.StudentT(nu, b[0] + x @ b[1:], sigma).to_event(1), obs=y)
@@ -27,7 +27,7 @@ def horseshoe(x: Tensor, y: Tensor) -> None:
     """A regularised horseshoe on 40 predictors."""
     tau = pyro.sample("tau", dist.HalfCauchy(0.1))
     scale = tau * pyro.sample("lam", dist.HalfCauchy(1.0).expand([40]).to_event(1))
-    beta = pyro.deterministic("beta", _vector("z", 40, 1.0) * 2 * scale / (4 + scale**2).sqrt())
+    beta = pyro.deterministic("beta", vector("z", 40, 1.0) * 2 * scale / (4 + scale**2).sqrt())
     sigma = pyro.sample("sigma", dist.HalfNormal(2.0))
     pyro.sample("y", dist.Normal(x @ beta, sigma).to_event(1), obs=y)
 
@@ -44,7 +44,7 @@ def two_decays(t: Tensor, y: Tensor) -> None:
 
 def truncated_poisson(y: Tensor) -> None:
     """Zero-truncated counts in six populations, one of which has only ones."""
-    rate = torch.exp(_vector("log_rate", 6, 5.0))[:, None]
+    rate = torch.exp(vector("log_rate", 6, 5.0))[:, None]
     pyro.sample("y", dist.Poisson(rate).expand([6, 15]).to_event(2), obs=y)
     pyro.factor("truncation", -15 * torch.log(-torch.expm1(-rate)).sum())
 
@@ -71,7 +71,7 @@ def latent_ar1(y: Tensor) -> None:
     phi = pyro.sample("phi", dist.Uniform(-1.0, 1.0))
     tau = pyro.sample("tau", dist.HalfNormal(2.0))
     sigma = pyro.sample("sigma", dist.HalfNormal(2.0))
-    z = _vector("z", len(y), 1.0)
+    z = vector("z", len(y), 1.0)
     states = [z[0]]
     for t in range(1, len(y)):
         states.append(phi * states[-1] + (1 - phi**2).sqrt() * z[t])
@@ -89,7 +89,7 @@ def changepoint(t: Tensor, y: Tensor) -> None:
 
 def binary_panel(treated: Tensor, visit: Tensor, y: Tensor) -> None:
     """Seven binary visits for each of 150 patients who differ widely."""
-    beta = _vector("beta", 3, 5.0)
+    beta = vector("beta", 3, 5.0)
     tau = pyro.sample("tau", dist.HalfNormal(5.0))
     with pyro.plate("patients", len(y)):
         u = pyro.sample("u", dist.Normal(0.0, tau))
@@ -101,7 +101,7 @@ def gp_pois_regr(squared_gap: Tensor, k: Tensor) -> None:
     """Counts under a non-centred Gaussian process."""
     rho = pyro.sample("rho", dist.Gamma(25.0, 4.0))
     alpha = pyro.sample("alpha", dist.HalfNormal(2.0))
-    white = _vector("f_tilde", len(k), 1.0)
+    white = vector("f_tilde", len(k), 1.0)
     cov = alpha**2 * torch.exp(-0.5 * squared_gap / rho**2) + 1e-10 * torch.eye(len(k))
     f = pyro.deterministic("f", torch.linalg.cholesky(cov) @ white)
     with pyro.plate("rows", len(k)):
@@ -150,5 +150,5 @@ def pilots(group: Tensor, scenario: Tensor, y: Tensor, groups: int, scenarios: i
         pyro.sample("y", dist.Normal(a[group] + b[scenario], sigma_y), obs=y)
 
 
-def _vector(name: str, size: int, sd: float) -> Tensor:
+def vector(name: str, size: int, sd: float) -> Tensor:
     return pyro.sample(name, dist.Normal(0.0, sd).expand([size]).to_event(1))
