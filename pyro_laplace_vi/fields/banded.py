@@ -1,10 +1,8 @@
 """A field whose coordinates can be put in a row, so that each touches only near ones."""
 
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
-from scipy.linalg import lapack
-from scipy.sparse.csgraph import reverse_cuthill_mckee
 from torch import Tensor
 
 from .field import Factor, Pattern
@@ -15,8 +13,10 @@ class Banded:
 
     def __init__(self, pattern: Pattern) -> None:
         size, rows, cols = pattern
-        graph = sparse.csr_matrix((np.ones(len(rows)), (rows, cols)), (size, size))
-        self.order = torch.as_tensor(reverse_cuthill_mckee(graph).copy()).long()
+        graph = scipy.sparse.csr_matrix((np.ones(len(rows)), (rows, cols)), (size, size))
+        self.order = torch.as_tensor(
+            scipy.sparse.csgraph.reverse_cuthill_mckee(graph).copy()
+        ).long()
         self.ranks = self.order.argsort()
         first, second = self.ranks[rows], self.ranks[cols]
         self.size, self.width = size, int((first - second).abs().max())
@@ -31,7 +31,9 @@ class Banded:
     def factorise(self, entries: Tensor) -> tuple[Factor, Tensor]:
         bands = entries.new_zeros(len(entries), self.size * (self.width + 1))
         bands = bands.index_copy_(1, self.places, entries).view(len(entries), self.size, -1)
-        failed = [lapack.dpbtrf(band.T, lower=1, overwrite_ab=1)[1] for band in bands.numpy()]
+        failed = [
+            scipy.linalg.lapack.dpbtrf(band.T, lower=1, overwrite_ab=1)[1] for band in bands.numpy()
+        ]
         return [bands], bands[..., 0].log().sum(1).where(torch.tensor(failed) == 0, torch.nan)
 
     def solve(self, factor: Factor, gradients: Tensor) -> Tensor:
@@ -46,5 +48,5 @@ def _solved_in_place(bands: Tensor, vectors: Tensor, transposed: str) -> Tensor:
     if bands.shape[-1] == 1:
         return vectors / bands.mT
     for band, rows in zip(bands.numpy(), vectors.numpy()):
-        lapack.dtbtrs(band.T, rows.T, uplo="L", trans=transposed, overwrite_b=1)
+        scipy.linalg.lapack.dtbtrs(band.T, rows.T, uplo="L", trans=transposed, overwrite_b=1)
     return vectors

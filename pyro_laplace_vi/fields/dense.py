@@ -1,7 +1,7 @@
 """A field that is small, or has too few zeros to be worth a sparse factorisation."""
 
+import scipy
 import torch
-from scipy.linalg import lapack
 from torch import Tensor
 
 from .field import Factor, Pattern
@@ -19,7 +19,9 @@ class Dense:
         lower = entries.new_zeros(len(entries), self.size**2).index_copy_(1, self.places, entries)
         roots = lower.view(-1, self.size, self.size)
         # LAPACK sees each matrix transposed. It works in place, where torch would copy twice.
-        failed = [lapack.dpotrf(root.T, overwrite_a=1, clean=0)[1] for root in roots.numpy()]
+        failed = [
+            scipy.linalg.lapack.dpotrf(root.T, overwrite_a=1, clean=0)[1] for root in roots.numpy()
+        ]
         log_det = roots.diagonal(dim1=1, dim2=2).log().sum(1)
         return [roots], log_det.where(torch.tensor(failed) == 0, torch.nan)
 

@@ -1,11 +1,13 @@
 """What every kind of field gives, and the pattern that it is built from."""
 
+from __future__ import annotations
+
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy import sparse
 from torch import Tensor
 
 Indices = NDArray[np.intp]
@@ -50,7 +52,7 @@ class Pattern(_Entries):
     """Where a symmetric matrix has entries. Each pair stands once, and the diagonal is whole."""
 
     @classmethod
-    def covering(cls, size: int, rows: Indices, cols: Indices) -> tuple["Pattern", Indices]:
+    def covering(cls, size: int, rows: Indices, cols: Indices) -> tuple[Pattern, Indices]:
         """The pattern that holds these pairs, which may repeat, and the entry that each one is."""
         keys = np.maximum(rows, cols).astype(np.intp) * size + np.minimum(rows, cols)
         keys = np.concatenate([np.arange(size) * (size + 1), keys])
@@ -68,17 +70,17 @@ class Pattern(_Entries):
         return entries[self.rows[entries].argsort()]
 
     @cached_property
-    def incidence(self) -> sparse.csr_array:
+    def incidence(self) -> scipy.sparse.csr_array:
         """For each coordinate, a one at each entry of its row of the matrix."""
         every, off = np.arange(len(self.rows)), np.flatnonzero(self.rows != self.cols)
         places = np.concatenate([self.rows, self.cols[off]]), np.concatenate([every, off])
-        return sparse.csr_array((np.ones(len(places[0])), places), (self.size, len(every)))
+        return scipy.sparse.csr_array((np.ones(len(places[0])), places), (self.size, len(every)))
 
     @property
     def density(self) -> float:
         return (2 * len(self.rows) - self.size) / max(self.size, 1) ** 2
 
-    def within(self, is_kept: NDArray[np.bool_]) -> tuple["Pattern", Indices]:
+    def within(self, is_kept: NDArray[np.bool_]) -> tuple[Pattern, Indices]:
         """The pattern of some coordinates, and which of the entries are its own."""
         entries, ranks = (
             np.flatnonzero(is_kept[self.rows] & is_kept[self.cols]),

@@ -1,13 +1,15 @@
 """Any sparse field, such as a map."""
 
+from __future__ import annotations
+
 import math
 import weakref
 from dataclasses import dataclass
 
 import numpy as np
 import qdldl
+import scipy
 import torch
-from scipy import sparse
 from torch import Tensor
 
 from .field import Factor, Pattern
@@ -21,8 +23,8 @@ class _Root:
     """
 
     solver: qdldl.Solver
-    lower: sparse.csc_array
-    upper: sparse.csr_array
+    lower: scipy.sparse.csc_array
+    upper: scipy.sparse.csr_array
     roots: np.ndarray
 
 
@@ -34,7 +36,7 @@ class GeneralSparse:
     def __init__(self, pattern: Pattern) -> None:
         size, rows, cols = pattern
         places = np.minimum(rows, cols), np.maximum(rows, cols)
-        self.matrix = sparse.csc_matrix((np.arange(1, len(rows) + 1.0), places), (size, size))
+        self.matrix = scipy.sparse.csc_matrix((np.arange(1, len(rows) + 1.0), places), (size, size))
         self.entries = self.matrix.data.astype(np.intp) - 1
         # The pattern alone sets the order and the fill, so any positive definite matrix shows them.
         dominant = -np.ones(len(rows))
@@ -51,7 +53,7 @@ class GeneralSparse:
         for index, row in enumerate(entries.numpy()):
             solver = self.spare.pop() if self.spare else qdldl.Solver(self.matrix, upper=True)
             parts = row[self.entries], self.matrix.indices, self.matrix.indptr
-            solver.update(sparse.csc_matrix(parts, self.matrix.shape), upper=True)
+            solver.update(scipy.sparse.csc_matrix(parts, self.matrix.shape), upper=True)
             lower, pivots, _ = solver.factors()
             roots = np.sqrt(np.where(pivots > 0, pivots, math.nan))
             found[index], log_dets[index] = (

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..approx.field.conditional import FieldConditional
-from ..approx.field.search import MAX_GLOBALS, SparseField, field_of, find_hierarchy
+from ..approx.field.search import MAX_GLOBALS, field_of, find_hierarchy
 from ..approx.nested.blocks import MIN_GROUPS, Blocks, are_independent, find_blocks
 from ..model.gradient_check import close_to
 from ..model.hessians import is_twice_differentiable
@@ -64,26 +64,30 @@ def _for_field(joint: Joint, start: Tensor, blocks: Blocks | None) -> Choice | N
         return None
     if (field := field_of(joint, start, hierarchy.local_sites)) is None:
         return None
+    solver = FieldConditional(joint, field, start)
     if hierarchy.is_bilinear:
-        return _dense_from(field, joint, start)
-    guide = AutoNestedLaplace.of_locals(joint.program.model, KeptField.found(field, joint, start))
+        return _dense_from(solver)
+    globals_ = start[field.split.globals] * start.new_tensor([[1.0], [0.0]])
+    if not any(solver.log_marginal(row, solver.at(row)).isfinite() for row in globals_.split(1)):
+        return None  # It has no smooth mode, as under a prior with a kink.
+    guide = AutoNestedLaplace.of_locals(joint.program.model, KeptField.solved_by(solver))
     shape = f"{len(field.split.index):,} values given the rest: {field.structure.field.description}"
     return Choice(guide, f"as {_listed(hierarchy.local_sites)} form a field of {shape}")
 
 
-def _dense_from(field: SparseField, joint: Joint, start: Tensor) -> Choice | None:
+def _dense_from(solver: FieldConditional) -> Choice | None:
     """Start at the field's Laplace approximation for unit scales.
 
     The search for a start would lead down the funnel, which takes hundreds of steps to leave.
     """
-    solver, globals_ = FieldConditional(joint, field, start), 0 * start[None, field.split.globals]
+    globals_ = solver.start.new_zeros(1, len(solver.split.globals))
     if not (found := solver.at(globals_)).is_mode:
         return None
-    eye = torch.eye(len(solver.index)).to(start)
+    eye = torch.eye(len(solver.index)).to(globals_)
     roots = solver.join(globals_, solver.field.solve_transposed(found.factor, eye[None])[0])
     covariance = roots.T @ roots + solver.join(globals_[0] + 0.01, 0 * eye[0]).diag()
     loc = solver.join(globals_, found.loc)[0]
-    guide = AutoFullCovariance(joint.program.model, init_loc=loc, init_covariance=covariance)
+    guide = AutoFullCovariance(solver.joint.program.model, init_loc=loc, init_covariance=covariance)
     return Choice(guide, "as the crossed effects multiply each other")
 
 

@@ -1,13 +1,14 @@
 """The sparse matrix of an operation that is linear in some of its operands."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
-from scipy.sparse import csr_array
 
 from .graph import DIV, DOT, MUL, MV, NEG, SIGNS, Node, shape_of
 
@@ -36,7 +37,7 @@ class LinearMaps:
         self.varies = varies
         self._tuples: dict[Node, Any] = {}
 
-    def of(self, node: Node) -> list[tuple[Node, csr_array]] | None:
+    def of(self, node: Node) -> list[tuple[Node, scipy.sparse.csr_array]] | None:
         """Each variable operand, and the derivative by it. None unless those are constant."""
         op, args, name = node.op, node.args, name_of(node)
         own = [(i, arg) for i, arg in enumerate(args) if type(arg) is Node and self.varies(arg)]
@@ -56,15 +57,20 @@ class LinearMaps:
             factor = np.asarray(args[1 - position])
             return [(variable, _broadcast(variable, node, factor if op is MUL else 1 / factor))]
         if op is DOT or (op is MV and position == 1):
-            return [(variable, csr_array(np.atleast_2d(args[1 - position])))]
+            return [(variable, scipy.sparse.csr_array(np.atleast_2d(args[1 - position])))]
         if name == "mm":
-            constant, size = csr_array(args[1 - position].numpy()), variable.shape[position]
-            eye = sparse.eye_array(size)
-            product = sparse.kron(constant, eye) if position else sparse.kron(eye, constant.T)
-            return [(variable, csr_array(product))]
+            constant, size = (
+                scipy.sparse.csr_array(args[1 - position].numpy()),
+                variable.shape[position],
+            )
+            eye = scipy.sparse.eye_array(size)
+            product = (
+                scipy.sparse.kron(constant, eye) if position else scipy.sparse.kron(eye, constant.T)
+            )
+            return [(variable, scipy.sparse.csr_array(product))]
         return None
 
-    def _rearrangement(self, node: Node) -> list[tuple[Node, csr_array]] | None:
+    def _rearrangement(self, node: Node) -> list[tuple[Node, scipy.sparse.csr_array]] | None:
         """Run the operation on the entries' numbers, which count from 1 across its variables."""
         source = node.args[0] if node.op is operator.getitem else node
         data = [0, 3] if name_of(node) == "index_copy" else [0]
@@ -89,11 +95,13 @@ class LinearMaps:
         return [(part, selection(picked - start, part.size)) for part, start in starts.items()]
 
 
-def selection(index: np.ndarray, size: int, factors: Any = 1.0) -> csr_array:
+def selection(index: np.ndarray, size: int, factors: Any = 1.0) -> scipy.sparse.csr_array:
     """The matrix that picks these entries of a vector. An index outside it picks zero."""
     is_inside = (index >= 0) & (index < size)
     data = np.broadcast_to(factors, index.shape)[is_inside].astype(float)
-    return csr_array((data, index[is_inside], np.append(0, is_inside.cumsum())), (len(index), size))
+    return scipy.sparse.csr_array(
+        (data, index[is_inside], np.append(0, is_inside.cumsum())), (len(index), size)
+    )
 
 
 def broadcast_index(shape: Sequence[int], result: Sequence[int]) -> np.ndarray:
@@ -101,12 +109,12 @@ def broadcast_index(shape: Sequence[int], result: Sequence[int]) -> np.ndarray:
     return np.broadcast_to(np.arange(np.prod(shape, dtype=int)).reshape(shape), result).ravel()
 
 
-def _broadcast(operand: Node, node: Node, factors: Any) -> csr_array:
+def _broadcast(operand: Node, node: Node, factors: Any) -> scipy.sparse.csr_array:
     index = broadcast_index(operand.shape, node.shape)
     return selection(index, operand.size, np.broadcast_to(factors, node.shape).ravel())
 
 
-def _reduction(node: Node, is_mean: bool) -> csr_array:
+def _reduction(node: Node, is_mean: bool) -> scipy.sparse.csr_array:
     shape = node.args[0].shape
     dims = (
         {dim % len(shape) for dim in node.args[1]}
@@ -115,7 +123,7 @@ def _reduction(node: Node, is_mean: bool) -> csr_array:
     )
     kept = [1 if dims is None or axis in dims else size for axis, size in enumerate(shape)]
     factor = node.size / node.args[0].size if is_mean else 1.0
-    return csr_array(selection(broadcast_index(kept, shape), node.size, factor).T)
+    return scipy.sparse.csr_array(selection(broadcast_index(kept, shape), node.size, factor).T)
 
 
 def _has_nodes(arg: Any) -> bool:

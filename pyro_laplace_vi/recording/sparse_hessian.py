@@ -3,12 +3,13 @@
 Only W changes from point to point. So the entries are one sparse matrix times the weights.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
-from scipy.sparse import csr_array
 from torch import Tensor
 
 from .. import budget
@@ -33,16 +34,16 @@ class SparseHessian:
         self.weights = RecordedFunction(record(self._weights, example.clone(), is_final=True))
 
         left, right = (
-            sparse.vstack([slopes[n] for n in side], "csr") for side in zip(*self._pairs)
+            scipy.sparse.vstack([slopes[n] for n in side], "csr") for side in zip(*self._pairs)
         )
         is_square = np.repeat([a is b for a, b in self._pairs], [a.size for a, _ in self._pairs])
         is_dense = is_square & (np.diff(left.indptr) > DENSE_ROW)
         is_dense &= is_dense.sum() <= MAX_DENSE_ROWS
         self.dense_rows = torch.as_tensor(left[is_dense].toarray())
-        left = csr_array(sparse.diags_array(1.0 * ~is_dense) @ left)
+        left = scipy.sparse.csr_array(scipy.sparse.diags_array(1.0 * ~is_dense) @ left)
         self.pattern, assembly = _assembly(left, right, is_square)
-        picks = sparse.eye_array(len(is_dense), format="csr")[is_dense]
-        self.assembly = sparse.vstack([assembly, picks], "csc")
+        picks = scipy.sparse.eye_array(len(is_dense), format="csr")[is_dense]
+        self.assembly = scipy.sparse.vstack([assembly, picks], "csc")
 
     def __call__(self, x: Tensor) -> Tensor:
         """For each row, the entries of the pattern and then the weights of the dense rows."""
@@ -79,8 +80,8 @@ def _slopes(value: Tensor, by: dict[Node, Tensor], *, graph: bool) -> dict[Node,
 
 
 def _assembly(
-    left: csr_array, right: csr_array, is_square: np.ndarray
-) -> tuple[Pattern, sparse.csc_array]:
+    left: scipy.sparse.csr_array, right: scipy.sparse.csr_array, is_square: np.ndarray
+) -> tuple[Pattern, scipy.sparse.csc_array]:
     """Each weight multiplies the outer product of a row of each matrix, and its transpose."""
     if np.diff(left.indptr).astype(float) @ np.diff(right.indptr) > budget.MEMORY:
         raise NotSparse
@@ -92,4 +93,6 @@ def _assembly(
     values = left.data[first] * right.data[second] * (1 + ((rows == cols) & ~is_square[weights]))
     pattern, entries = Pattern.covering(left.shape[1], rows, cols)
     starts = np.searchsorted(weights, np.arange(len(is_square) + 1))
-    return pattern, sparse.csc_array((values, entries, starts), (len(pattern.rows), len(is_square)))
+    return pattern, scipy.sparse.csc_array(
+        (values, entries, starts), (len(pattern.rows), len(is_square))
+    )

@@ -5,13 +5,15 @@ may be any function of the others. Indexing that follows a nonlinear step is mov
 as f(u)[i] = f(u[i]). So each entry of a term reads one entry of each of its predictors.
 """
 
+from __future__ import annotations
+
 import operator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from scipy.sparse import csr_array
 from torch import Tensor
 
 from .. import budget
@@ -34,7 +36,7 @@ class NotSparse(Exception):
 
 @dataclass(eq=False)
 class Term:
-    predictors: dict[Node, csr_array] = field(default_factory=dict)
+    predictors: dict[Node, scipy.sparse.csr_array] = field(default_factory=dict)
     """Each is a new node that only this term reads, with its derivative by the coordinates."""
     known: dict[tuple[Node, bytes], Any] = field(default_factory=dict)
 
@@ -44,11 +46,11 @@ class Unfolded:
 
     def __init__(self, graph: Graph, coordinates: np.ndarray) -> None:
         (point,), nodes = graph.inputs, graph.nodes()
-        self.slopes: dict[Node, csr_array | None] = {
+        self.slopes: dict[Node, scipy.sparse.csr_array | None] = {
             point: selection(coordinates, point.size).T.tocsr()
         }
         """For each node that depends on the coordinates, its derivative if that is constant."""
-        self.maps: dict[Node, list[tuple[Node, csr_array]] | None] = {}
+        self.maps: dict[Node, list[tuple[Node, scipy.sparse.csr_array]] | None] = {}
         self.terms: list[Term] = []
         linear_maps = LinearMaps(self.slopes.__contains__)
         for node in nodes:
@@ -163,7 +165,7 @@ def _gathered(value: Node | Tensor, index: np.ndarray) -> Any:
     return Node(INDEX_SELECT, (reshaped(value, [value.size]), 0, rows), index.shape)
 
 
-def _by_position(matrix: csr_array) -> list[tuple[np.ndarray, Tensor]]:
+def _by_position(matrix: scipy.sparse.csr_array) -> list[tuple[np.ndarray, Tensor]]:
     """The column and the value of each row's first entry, then of its second, and so on."""
     counts, found = np.diff(matrix.indptr), []
     if counts.max() > MAX_PREDICTORS:
@@ -178,7 +180,7 @@ def _by_position(matrix: csr_array) -> list[tuple[np.ndarray, Tensor]]:
     return found
 
 
-def _product(left: csr_array, right: Any) -> csr_array:
+def _product(left: scipy.sparse.csr_array, right: Any) -> scipy.sparse.csr_array:
     if np.diff(right.indptr)[left.indices].sum() > budget.MEMORY:
         raise NotSparse
     return left @ right

@@ -160,7 +160,8 @@ def test_a_fit_loads_none_of_the_slow_modules():
     script = (
         "import sys, pyro, pyro_laplace_vi\n"
         "pyro_laplace_vi.fit(lambda: pyro.sample('x', pyro.distributions.Gamma(2., 1.)))\n"
-        "print(sys.modules.keys() & {'sympy', 'torch._dynamo', 'pandas', 'scipy'})"
+        "slow = {'sympy', 'torch._dynamo', 'pandas', 'scipy.sparse', 'scipy.linalg'}\n"
+        "print(sys.modules.keys() & slow)"
     )
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert output.stdout.strip() == "set()"

@@ -279,13 +279,17 @@ def test_a_coupling_without_curvature_is_seen():
     assert find_blocks(target, torch.zeros(31)) is None
 
 
-def test_named_locals_that_are_coupled_share_a_block_or_are_refused():
+def test_named_locals_that_are_coupled_are_a_block_or_a_field_or_refused():
     model = observing(lambda top: top + normal("a", 6).diff())
     assert fit(model, guide=AutoNestedLaplace(model, locals=["a"])).guide.blocks.index.shape == (
         1,
         6,
     )
-    model = observing(lambda top: top + normal("a", 60).diff())
+    guide = AutoNestedLaplace(
+        model := observing(lambda top: top + normal("a", 60).diff()), locals=["a"]
+    )
+    assert fit(model, guide=guide).guide.blocks.index.shape == (60, 1)
+    model = observing(lambda top: top + normal("a", 60).cumsum(0))
     with pytest.raises(ModelError, match=r"\['a'\] do not fall into independent blocks"):
         fit(model, guide=AutoNestedLaplace(model, locals=["a"]))
 

@@ -48,7 +48,15 @@ class FieldPosterior(WithLocals):
     @cached_property
     def skew(self) -> Skew:
         """As it is at the median of the globals."""
+        if (table := self._final_table) is not None and table.skew is not None:
+            return table.skew
         return Skew.at(self.solver, self.gaussian.loc)
+
+    @property
+    def _final_table(self) -> FieldTable | None:
+        made_for = self.table.made_for if self.table else None
+        is_final = made_for is not None and divergence(self.gaussian, made_for) < FINAL_DRIFT
+        return self.table if is_final else None
 
     def solved(self, globals_: Tensor, *, is_rough: bool = False) -> Laplace:
         """Once there is a table, this is a fixed function of the globals.
@@ -182,8 +190,7 @@ class FieldPosterior(WithLocals):
     @torch.no_grad()
     def completed(self, joint: Joint) -> Self:
         fixed, q = self.on(joint), self.gaussian
-        made_for = fixed.table.made_for if fixed.table else None
-        if made_for is not None and divergence(q, made_for) < FINAL_DRIFT:
+        if fixed._final_table is not None:
             return fixed
         table = fixed._tabulated()
         start = fixed.solver.join(q.loc, table.mean(q.loc[None])[0])
@@ -205,6 +212,5 @@ class FieldPosterior(WithLocals):
             self.marginal(solver.joint).explain(q.loc, "near the guide's mean")
         # The factors of all the precisions are held at once.
         room = max(budget.MEMORY // max(solver.field.work, solver.structure.num_entries * 8), 1)
-        return FieldTable(
-            solver.structure, torch.cat(rows), solver.hessian(torch.cat(modes)[:room]), q
-        )
+        entries = solver.hessian(torch.cat(modes)[:room])
+        return FieldTable(solver.structure, torch.cat(rows), entries, q, self.skew)

@@ -14,6 +14,7 @@ from ...fields.field import Factor
 from ...fields.structure import Structure
 from ...gaussian.families import FullGaussian, Gaussian
 from ...roms.gp import Regression, regress
+from .expansion import Skew
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,8 @@ class FieldTable:
     """The precisions of the first rows."""
     made_for: Gaussian | None = None
     """The Gaussian on the globals that the rows cover, if they are of the data at hand."""
+    skew: Skew | None = None
+    """What moved the means from the modes, if it has not been lost in saving."""
 
     def mean(self, globals_: Tensor) -> Tensor:
         return self._regression(self._covered.whiten(globals_))

@@ -12,7 +12,7 @@ from ...approx.family import Family
 from ...approx.field.conditional import FieldConditional
 from ...approx.field.expansion import Tilt
 from ...approx.field.posterior import FieldPosterior
-from ...approx.field.search import SparseField, site_numbers
+from ...approx.field.search import site_numbers
 from ...approx.field.table import FieldTable
 from ...approx.nested.blocks import Blocks
 from ...fields.field import Pattern
@@ -38,8 +38,8 @@ class KeptField:
     table: FieldTable | None = None
 
     @classmethod
-    def found(cls, field: SparseField, joint: Joint, start: Tensor) -> Self:
-        return cls(field.split, field.structure, FieldConditional(joint, field, start))
+    def solved_by(cls, solver: FieldConditional) -> Self:
+        return cls(solver.split, solver.structure, solver)
 
     @classmethod
     def stored(cls, blocks: Blocks, layout: Layout, pattern: Tensor, dense_rows: Tensor) -> Self:

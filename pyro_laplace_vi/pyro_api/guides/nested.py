@@ -12,6 +12,7 @@ from pyro.nn.module import pyro_method
 from torch import Tensor
 
 from ...approx.family import FreeGaussian
+from ...approx.field.conditional import FieldConditional
 from ...approx.field.search import field_of, find_field
 from ...approx.nested.blocks import Blocks, find_blocks
 from ...approx.nested.given_mode import ModeFn
@@ -152,7 +153,7 @@ class AutoNestedLaplace(ComputedGuide):
         else:
             if names or not self.may_find_field or not (field := find_field(whole, start, blocks)):
                 return KeptBlocks(blocks)
-        return KeptField.found(field, whole, start)
+        return KeptField.solved_by(FieldConditional(whole, field, start))
 
     def _find_blocks(self, whole: Joint, start: Tensor) -> Blocks:
         blocks = find_blocks(whole, start, self.named_locals)
