@@ -22,7 +22,7 @@ from ..simulators.ledger import OutOfRuns
 
 # Independent coordinates get a diagonal covariance from this many on.
 MIN_DIAGONAL_DIM = 100
-# Up to this size, a dense step costs less than solving for blocks at each draw of many globals.
+# Up to this size, a dense guide and plain chains cost less than locals that are hard to solve for.
 MAX_CHEAP_DENSE_DIM = 512
 MAX_LISTED = 8
 
@@ -70,6 +70,8 @@ def _for_field(joint: Joint, start: Tensor, blocks: Blocks | None) -> Choice | N
     globals_ = start[field.split.globals] * start.new_tensor([[1.0], [0.0]])
     if not any(solver.log_marginal(row, solver.at(row)).isfinite() for row in globals_.split(1)):
         return None  # It has no smooth mode, as under a prior with a kink.
+    if joint.layout.dim <= MAX_CHEAP_DENSE_DIM and any(map(solver.has_heavy_tails, globals_)):
+        return None
     guide = AutoNestedLaplace.of_locals(joint.program.model, KeptField.solved_by(solver))
     shape = f"{len(field.split.index):,} values given the rest: {field.structure.field.description}"
     return Choice(guide, f"as {_listed(hierarchy.local_sites)} form a field of {shape}")

@@ -37,6 +37,8 @@ class SparseHessian:
             scipy.sparse.vstack([slopes[n] for n in side], "csr") for side in zip(*self._pairs)
         )
         is_square = np.repeat([a is b for a, b in self._pairs], [a.size for a, _ in self._pairs])
+        self.is_square = torch.as_tensor(is_square)
+        """Which weights are those of a predictor with itself."""
         is_dense = is_square & (np.diff(left.indptr) > DENSE_ROW)
         is_dense &= is_dense.sum() <= MAX_DENSE_ROWS
         self.dense_rows = torch.as_tensor(left[is_dense].toarray())

@@ -20,6 +20,7 @@ from pyro_laplace_vi import (
     budget,
     load,
 )
+from pyro_laplace_vi.fitting import choice
 from tests.models import fit, poor_fit
 
 STEPS, VAGUE = 100, 10.0
@@ -95,11 +96,18 @@ def draws_of(guide, count=4000):
         return Predictive(guide, num_samples=count, parallel=True)()
 
 
-@pytest.mark.parametrize("model", [local_level, counts, heavy_tailed])
+@pytest.mark.parametrize("model", [local_level, counts])
 def test_a_chain_is_found_and_fitted(model):
     result = fit(model)
     assert "'level' form a field of 100 values given the rest: a chain" in result.reason
     assert error(result.sample(2000), model) < 0.13
+
+
+def test_heavy_tails_make_a_field_only_in_a_large_model(monkeypatch):
+    assert "field" not in fit(heavy_tailed, callback=lambda _: True).reason
+    monkeypatch.setattr(choice, "MAX_CHEAP_DENSE_DIM", 50)
+    result = fit(heavy_tailed)
+    assert "a chain" in result.reason and error(result.sample(2000), heavy_tailed) < 0.13
 
 
 def test_a_field_with_kinks_is_left_to_another_guide():

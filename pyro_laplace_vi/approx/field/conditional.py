@@ -61,6 +61,16 @@ class FieldConditional:
         is_linear = (level.diff(dim=0).abs() <= rounding.sum(0)).all() and values.isfinite().all()
         self.is_quadratic &= bool(is_linear) and torch.equal(*weights)
 
+    def has_heavy_tails(self, globals_: Tensor) -> bool:
+        """Whether some term curves upward, as a Student-t does. That can give many modes."""
+        sizes = self.start.new_tensor([1e-3, 1.0, 1e3])[:, None]
+        with seeded(0):
+            field = self.start + sizes * torch.randn_like(self.start)
+        weights = self.hessian.weights(self.join(globals_, field))[0][:, self.hessian.is_square]
+        return bool(
+            (weights < -1e-6 * weights.abs().nan_to_num(0.0, 0.0).mean(1, keepdim=True)).any()
+        )
+
     @property
     def plan(self) -> Plan:
         """That of one precise solve."""
@@ -105,7 +115,13 @@ class FieldConditional:
         return values + len(self.index) * LOG_2PI / 2
 
     @torch.no_grad()
-    def at(self, globals_: Tensor, start: Tensor | None = None, gap: float = PRECISE) -> Laplace:
+    def at(
+        self,
+        globals_: Tensor,
+        start: Tensor | None = None,
+        gap: float = PRECISE,
+        iterations: int = MAX_ITERATIONS,
+    ) -> Laplace:
         """By Newton's method. Each row's answer depends on that row and its start alone.
 
         :param gap: It ends with a step whose squared length, in sds, is under this.
@@ -114,7 +130,7 @@ class FieldConditional:
         rows, found = torch.arange(len(x)), None
         values, gradients = self.gradients(globals_, x)
         lengths = torch.ones_like(values)
-        for _ in range(MAX_ITERATIONS):
+        for _ in range(iterations):
             here = globals_[rows]
             entries = self.hessian(self.join(here, x))
             factor, log_det = self.structure.factorise(entries)

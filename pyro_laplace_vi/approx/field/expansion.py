@@ -38,27 +38,19 @@ class Skew(NamedTuple):
         offsets = field.solve_transposed(factor, z[None])[0]
         best, height = cls(shift, shift, math.inf, math.inf), -math.inf
         for _ in range(ITERATIONS):
-            values, gradients = solver.gradients(
-                globals_, loc + solver.offsets(factor, shift[None]) + offsets
-            )
+            mean = loc + solver.offsets(factor, shift[None])
+            values, gradients = solver.gradients(globals_, mean + offsets)
             if not (ratios := values + z.square().sum(1) / 2).mean() > height:
                 shift = (shift + best.shift) / 2
                 continue
             # Newton's step from each draw would lead back to the mode if the field were Gaussian.
             misses = field.solve(factor, gradients[None]) + z
             step, misses = misses[0].mean(0), field.solve_transposed(factor, misses)[0]
-            # Kurtosis gives the first term and skew the second. Where they cancel, some is left.
-            errors = ((misses * offsets).mean(0) + (skews := misses.var(0))).abs().maximum(
-                skews / 2
-            ) / 2
-            error, worst = (errors / offsets.square().mean(0)).max(0)
+            error, worst = _errors_of_log_sds(offsets, misses).max(0)
             is_near = step.abs().max() < len(z) ** -0.5  # The draws can tell no more.
-            found = shift + step * is_near
+            found, height = shift + step * is_near, float(ratios.mean())
             figures = float(ratios.var()), float(error), int(solver.index[worst])
-            best, height = (
-                cls(found, solver.offsets(factor, found[None])[0], *figures),
-                float(ratios.mean()),
-            )
+            best = cls(found, solver.offsets(factor, found[None])[0], *figures)
             if is_near:
                 break
             shift = shift + step
@@ -94,8 +86,13 @@ class Tilt(NamedTuple):
         return cls(q.loc, q.sd, slopes, (ahead + behind) / 2 / q.dim)
 
 
+def _errors_of_log_sds(offsets: Tensor, misses: Tensor) -> Tensor:
+    """Kurtosis and skew each add a term. Where they cancel, some of the skew's is left."""
+    of_kurtosis, of_skew = (misses * offsets).mean(0), misses.var(0)
+    return (of_kurtosis + of_skew).abs().maximum(of_skew / 2) / (2 * offsets.square().mean(0))
+
+
 def _draws(solver: FieldConditional) -> Tensor:
+    count = max(solver.joint.plan.affordable(budget.STAGE_WORK, 512), 64)
     with seeded(0):
-        return antithetic(
-            max(solver.joint.plan.affordable(budget.STAGE_WORK, 512), 64), solver.start
-        )
+        return antithetic(count, solver.start)

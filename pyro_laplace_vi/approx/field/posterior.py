@@ -31,6 +31,7 @@ MAX_SOLVE_ERROR = 0.02
 # What a first-order correction leaves of an error, as long as the field's own error is small.
 SECOND_ORDER_SHARE = 0.25
 MOST_ROWS = 128
+ROUGH_ITERATIONS = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,10 +68,12 @@ class FieldPosterior(WithLocals):
         if self.table is None:
             return self.solver.at(globals_)
         shift, offset, *_ = self.skew
-        gap = MAX_SOLVE_ERROR * len(shift)
-        if not is_rough:  # In many dimensions, little of the step lies along the shift.
-            gap = min(gap, float(MAX_SOLVE_ERROR**2 * len(shift) ** 0.5 / shift.square().sum()))
-        return self.solver.at(globals_, self.table.mean(globals_) - offset, gap)
+        start, gap = self.table.mean(globals_) - offset, MAX_SOLVE_ERROR * len(shift)
+        if is_rough:
+            return self.solver.at(globals_, start, gap, ROUGH_ITERATIONS)
+        # In many dimensions, little of the step lies along the shift.
+        precise = MAX_SOLVE_ERROR**2 * len(shift) ** 0.5 / shift.square().sum()
+        return self.solver.at(globals_, start, min(gap, float(precise)))
 
     # Drawing
 
@@ -113,12 +116,8 @@ class FieldPosterior(WithLocals):
             raise ModelError("This nested guide was saved before it had been trained.")
         else:
             for rows in torch.arange(len(globals_)).split(self.solver.plan.chunk):
-                yield (
-                    rows,
-                    self.solver.structure,
-                    self.solved(globals_[rows], is_rough=True),
-                    self.skew.shift,
-                )
+                found = self.solved(globals_[rows], is_rough=True)
+                yield rows, self.solver.structure, found, self.skew.shift
 
     @property
     def _can_solve_draws(self) -> bool:
