@@ -80,10 +80,14 @@ def _score_shapes(options: Namespace) -> Iterator[Record]:
         model, args = to_pyro(load_problem(options.posteriordb, name), DTYPES[dtype])
         reference = read_moments(options.references / f"{name}.json")
         bound = MAX_NOISY_ERROR if name in NOISY else MAX_ERROR
-        for seed in range(options.seeds):
+        references = {name: reference}
+        if name == "latent_ar1":  # Its reference draws overstate the sd of its mean.
+            exact = exact_shapes.latent_ar1_moments(args[0].double().numpy())
+            references["latent_ar1, exact scalars"] = reference | exact
+        for (label, reference), seed in product(references.items(), range(options.seeds)):
             row = _score(model, args, seed, reference)
             right = max(row["mean_error"], row["sd_error"]) <= bound and not row["warned"]
-            labels = {"shape": name, "dtype": dtype, "seed": seed}
+            labels = {"shape": label, "dtype": dtype, "seed": seed}
             yield {**labels, "bound": bound, "right": right, **row}
 
 

@@ -8,7 +8,9 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
-from scipy import stats
+from scipy import special, stats
+
+from benchmarks.scores import Moments
 
 HEAVY_SHARE = 0.7
 _PRIOR_SD = 10.0
@@ -71,3 +73,25 @@ TAILS = {
         lone_student, {"t": stats.t(3).cdf, "x": stats.norm.cdf}, stats.t(3).ppf(0.95)
     ),
 }
+
+
+def latent_ar1_moments(y: np.ndarray) -> dict[str, Moments]:
+    """The scalars of the shape `latent_ar1`, on a grid. The series and its mean are Gaussian."""
+    # Far tails of the mean come from correlations near 1, so the grid is finer there.
+    levels, scales = np.linspace(-3, 7, 200), np.arange(0.01, 9, 0.02)
+    tau, sigma = np.meshgrid(scales, scales[scales < 2], indexing="ij")
+    lags, parts = abs(np.subtract.outer(*[np.arange(len(y))] * 2)), []
+    for phi in np.tanh(levels):
+        spectrum, basis = np.linalg.eigh(phi**lags)
+        inverses = 1 / (tau[..., None] ** 2 * spectrum + sigma[..., None] ** 2)
+        ones, data = basis.sum(0), y @ basis
+        precision, pull = inverses @ ones**2 + 1 / 5**2, inverses @ (ones * data)
+        deviance = inverses @ data**2 - pull**2 / precision - np.log(inverses).sum(-1)
+        height = np.log(1 - phi**2) - (deviance + np.log(precision) + (tau**2 + sigma**2) / 4) / 2
+        parts.append([height, pull / precision, 1 / precision, phi + 0 * tau, tau, sigma])
+    heights, mu, variance, *others = np.moveaxis(parts, 1, 0).reshape(6, -1)
+    weights, moments = special.softmax(heights), {}
+    for site, x in zip(["mu", "phi", "tau", "sigma"], [mu, *others]):
+        squares = (x - weights @ x) ** 2 + (variance if site == "mu" else 0)
+        moments[site] = Moments(weights @ x, np.sqrt(weights @ squares))
+    return moments
