@@ -142,10 +142,26 @@ def effective_sizes(x: Tensor, batches: int) -> Tensor:
     Means and spreads must both mix. Outliers are clipped, as the posterior may have no moments.
     """
     parts = min(max(batches // len(x), 1), x.shape[1] // 2)
-    x = x[:, x.shape[1] % parts :].reshape(len(x) * parts, -1, x.shape[-1])
+    x = x[:, x.shape[1] % parts :]
     z = ((x - x.mean((0, 1))) / x.std((0, 1))).clamp(-3, 3)
-    sizes = [len(x) * values.var((0, 1)) / values.mean(1).var(0) for values in (z, z.abs())]
+    sizes = []
+    for values in (z, z.abs()):
+        means = values.reshape(len(x) * parts, -1, x.shape[-1]).mean(1)
+        sizes.append(values.var((0, 1)) / (means.var(0) / len(means) + _drift(values) ** 2))
     return torch.minimum(*sizes).nan_to_num(1.0).clamp(max=x[..., 0].numel())
+
+
+def _drift(values: Tensor) -> Tensor:
+    """The bias of chains that are all still leaving their start, and so agree with each other.
+
+    It is half of the change from their first halves to their second, beyond what chance gives in
+    the worst of this many coordinates.
+    """
+    first, second = values.chunk(2, 1)
+    changes = second.mean(1) - first.mean(1)
+    chance = 1 + math.sqrt(2 * math.log(4 * values.shape[-1]))
+    excess = changes.mean(0).abs() - chance * changes.std(0) / math.sqrt(len(changes))
+    return excess.clamp(min=0) / 2
 
 
 def _error_of_log_sds(values: Tensor, chains: int) -> float:
@@ -161,8 +177,8 @@ def judge(trace: Trace, layout: Layout, needed: float) -> Draws:
     diverged = trace.stack(lambda step: step.diverged) & is_short
     fault, site = "", layout.site_of(int(slowest))
     if ess < needed:
-        values = x[..., slowest]
-        r_hat = (values.var() / values.var(1).mean()).sqrt()
+        halves = x[:, x.shape[1] % 2 :, slowest].reshape(2 * len(x), -1)
+        r_hat = (halves.var() / halves.var(1).mean()).sqrt()
         fault = (
             f"The chains mix slowly at {site!r}, where R-hat is {r_hat:.2f} and the effective size "
             f"is {ess:,.0f} of the {needed:,.0f} that are needed."

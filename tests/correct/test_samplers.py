@@ -80,6 +80,20 @@ def test_the_effective_size_is_arvizs():
     assert effective_sizes(x, 256).item() == pytest.approx(arviz.ess(x[..., 0].numpy()), rel=0.2)
 
 
+def test_chains_that_drift_together_are_worth_few_draws():
+    x = torch.randn(128, 40, 50)
+    assert effective_sizes(x, 128).min() > 3000
+    x[..., 0] -= 3 * (-torch.arange(40) / 8).exp()
+    assert effective_sizes(x, 128)[0] < 50
+
+
+def test_chains_that_start_in_a_funnels_neck_run_until_they_have_left_it():
+    density = recorded(make_target(from_density(lambda x: (x / 2 - x.exp() / 50).sum(), 20)))
+    *_, last = run_chains(density, torch.randn(512, 20) - 150, Job(0.1, Allowance()))
+    exact = stats.loggamma(0.5, loc=math.log(50))
+    assert last.points.mean().item() == pytest.approx(exact.mean(), abs=0.03 * exact.std())
+
+
 def test_chains_that_never_meet_are_not_trusted():
     density = recorded(make_target(from_density(lambda x: -((x.abs() - 30) ** 2).sum(), 1)))
     starts = 30 * torch.randn(512, 1).sign() + torch.randn(512, 1)
