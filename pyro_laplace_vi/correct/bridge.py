@@ -1,16 +1,29 @@
 """The evidence behind the draws of Markov chains, by bridge sampling."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ..approx.draws import Draws
 from ..check.importance import weigh
 from ..gaussian.draws import SUMMARY_DRAWS
 from ..gaussian.families import FullGaussian
 from ..model.density import Density
 
 ITERATIONS = 30
+
+
+def can_bridge(draws: Draws) -> bool:
+    """A Gaussian that is fitted to n draws is d^2 / 4n nats off, and a bridge spans only a few."""
+    return draws.points.shape[1] ** 2 <= 16 * draws.ess
+
+
+def with_evidence(draws: Draws, density: Density, x: Tensor) -> Draws:
+    """`x` holds the draws in the coordinates of the density."""
+    estimate, error = log_evidence(density, x, draws.ess)
+    return replace(draws, log_evidence=estimate, log_evidence_se=error)
 
 
 def log_evidence(density: Density, x: Tensor, ess: float) -> tuple[float, float]:

@@ -15,7 +15,7 @@ from ..gaussian.draws import standard_normal
 from ..model.density import Density
 from ..model.joint import Joint
 from ..tolerance import STANDARD_ERRORS
-from .bridge import log_evidence
+from .bridge import with_evidence
 from .cells import Cell
 from .importance import importance_sample
 from .job import Job
@@ -73,8 +73,7 @@ def _over_modes(posterior: Posterior, joint: Joint, modes: Modes, job: Job) -> I
 def _weighed(draws: Draws, posterior: Posterior, density: Density) -> Draws:
     if not math.isnan(draws.log_evidence):
         return draws
-    estimate, error = log_evidence(density, draws.points[:, posterior.globals], draws.ess)
-    return replace(draws, log_evidence=estimate, log_evidence_se=error)
+    return with_evidence(draws, density, draws.points[:, posterior.globals])
 
 
 def _mixture(parts: Sequence[Draws], posterior: Posterior, job: Job) -> Draws:

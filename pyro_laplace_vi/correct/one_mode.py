@@ -10,6 +10,7 @@ from ..approx.posterior import Posterior
 from ..gaussian.draws import SUMMARY_DRAWS, standard_normal
 from ..gaussian.families import FullGaussian, Gaussian
 from ..model.joint import Joint
+from .bridge import can_bridge, with_evidence
 from .cells import Cell
 from .chains import MOST_CHAINS, can_run_chains, run_chains
 from .collapsing import Collapsed
@@ -67,6 +68,8 @@ def _by_chains(joint: Joint, starts: Tensor, job: Job) -> Iterator[Draws]:
     noncentring, collapsed = Noncentring.learned(joint, starts), Collapsed.of(joint, starts)
     at_first = job.allowance.work
     for draws in run_chains(noncentring.joint, noncentring.from_centred(starts), job):
+        if not draws.fault and can_bridge(draws):
+            draws = with_evidence(draws, noncentring.joint, draws.points)
         yield (draws := replace(draws, points=noncentring.to_centred(draws.points)))
         spent = at_first - job.allowance.work
         if draws.fault and collapsed and spent > SUMMARY_DRAWS * collapsed.plan.work / 2:

@@ -112,6 +112,10 @@ def test_more_draws_than_are_held_are_new_even_after_loading(fitted, request, tm
     assert len(loaded.sample(40_000)["x"].unique(dim=0)) > 25_000
 
 
+def test_chains_give_the_evidence(chained):
+    assert abs(chained.diagnosis.log_evidence) < 4 * chained.diagnosis.log_evidence_se < 0.3
+
+
 def test_only_real_chains_have_chain_statistics(weighed, chained):
     data = weighed.to_arviz()
     assert data.posterior.sizes["chain"] == 1 and "sample_stats" not in data
