@@ -53,7 +53,8 @@ def pareto_smoothed(log_ratios: Tensor) -> tuple[Tensor, float]:
     excess = (top[:-1] - top[-1]).flip(0)
     if size < 5 or excess[-1] < 1e-6:  # Too few to fit, or as good as equal.
         return weights / weights.sum(), math.nan if size < 5 else 0.0
-    k, sigma = fit_generalized_pareto(excess.clamp(min=1e-300).cpu())
+    # Pyro makes its grid on the default device.
+    k, sigma = fit_generalized_pareto(excess.clamp(min=1e-300).to(torch.get_default_device()))
     if not k <= MAX_PARETO_K:  # Such a law is no guide, and would inflate the tail. Cut it instead.
         weights = weights.clamp(max=weights.mean() * math.sqrt(count))
         return weights / weights.sum(), k if math.isfinite(k) else math.inf

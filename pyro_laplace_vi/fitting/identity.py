@@ -67,13 +67,13 @@ def _agreement(description: dict[str, Any], joint: Joint) -> Tensor:
     device = joint.example.device
     with joint.at_params(description["params"]):
         examples = [example.to(device) for example in description["examples"]]
-        readings = _readings(joint, description["points"].to(device), examples).cpu()
+        readings = _readings(joint, description["points"].to(device), examples)
     # The readings end with the log joint. Simulators' inputs have units, so nats do not apply.
     rounding = FLOAT32_ROUNDING if joint.plan.batcher.copies.has_widened else ROUNDING
     sizes = torch.ones_like(readings)
     sizes[:, :-1] = 1e-3 * readings[:, :-1].abs().nan_to_num().amax(0)
     allowed = rounding["rtol"] * readings.abs().nan_to_num() + rounding["atol"] * sizes
-    old = description["readings"]
+    old = description["readings"].to(device)
     return ((readings - old).abs() <= allowed) | readings.isclose(old, 0, 0, equal_nan=True)
 
 

@@ -25,7 +25,7 @@ def standard_normal(
         return torch.randn(count, dim, dtype=like.dtype, device=like.device)
     engine = torch.quasirandom.SobolEngine(dim, scramble=True)
     uniform = engine.draw(count, dtype=torch.float64).clamp(2.0**-31, 1 - 2.0**-31)
-    uniform = uniform[torch.randperm(count)] if shuffled else uniform
+    uniform = uniform[torch.randperm(count, device=uniform.device)] if shuffled else uniform
     return torch.special.ndtri(uniform).to(like)
 
 

@@ -69,8 +69,9 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
     for msg in observed.values():
         _check_data(msg, program, dim)
     supports = {name: program.support_of(msg["fn"]) for name, msg in latents.items()}
-    starts = {name: _unconstrain(msg, supports[name]) for name, msg in latents.items()}
     values = [torch.as_tensor(msg["value"]) for msg in [*latents.values(), *observed.values()]]
+    device = next((value.device for value in values if not value.is_cpu), values[0].device)
+    starts = {name: _unconstrain(msg, supports[name], device) for name, msg in latents.items()}
     layout = Layout(
         sites={
             name: _site(msg, starts[name], supports[name], frames.get(name, plates_of(msg)))
@@ -113,7 +114,7 @@ def _first_run(program: Program, init_fn: InitFn, dim: int | None) -> tuple[Prot
                 if msg["is_observed"] and not is_derived(msg):
                     check_shape(msg)
             return first, calls
-        except (SimulatorError, CheckpointError):
+        except SimulatorError, CheckpointError:
             raise
         except (RuntimeError, ValueError, LookupError) as error:
             shapes = [call.outputs.shapes for call in calls]
@@ -137,9 +138,15 @@ def _check_data(msg: Message, program: Program, dim: int | None) -> None:
             raise
 
 
-def _unconstrain(msg: Message, support: Any) -> Tensor:
+def _unconstrain(msg: Message, support: Any, device: torch.device) -> Tensor:
     name, fn, value = msg["name"], msg["fn"], msg["value"].detach()
     shape = fn.batch_shape + fn.event_shape
+    # A prior of one number, such as Normal(0, 1), works with any device, as torch's scalars do.
+    if shape and value.device != device:
+        raise ModelError(
+            f"Site {name!r} is on {value.device}, and other sites are on {device}. Give its prior "
+            f"tensors that are on {device}, or call torch.set_default_device first."
+        )
     try:
         value = value.expand(shape)
     except RuntimeError:
@@ -147,7 +154,7 @@ def _unconstrain(msg: Message, support: Any) -> Tensor:
             f"Site {name!r} has shape {tuple(shape)}, but init_loc_fn gave it a value of shape "
             f"{tuple(value.shape)}."
         ) from None
-    start = bijection(support).inv(value.double()).detach()
+    start = bijection(support).inv(value.double()).detach().to(device)
     if not start.isfinite().all() and is_custom_start(msg["value"]):
         raise ModelError(f"Site {name!r} starts outside its support. Correct its init_loc_fn.")
     # The median of a very diffuse prior can round to the edge of its support.

@@ -81,6 +81,7 @@ class _Recorder(DispatchMode):
         self.inputs = {id(tensor): Node(None, shape=tensor.shape) for tensor in inputs}
         self.inputs[id(inputs[0])].is_batched = True
         self.is_final, self.opens_sums, self.token = is_final, opens_sums, object()
+        self.device = inputs[0].device
         self.checks: list[Node] = []
         self.refusal: Unrecordable | None = None
         self.writes = 0
@@ -171,7 +172,10 @@ class _Recorder(DispatchMode):
         if type(value) is list:
             return [self._frozen(part) for part in value]
         is_small = isinstance(value, Tensor) and value.numel() <= MAX_COPIED_SIZE
-        return value.clone() if is_small and all(value.stride()) else value
+        if not (is_small and all(value.stride())):
+            return value
+        # A scalar on the CPU can meet a GPU's tensors only until a replay gives it a batch shape.
+        return value.clone() if value.dim() else value.to(self.device, copy=True)
 
     def refuse(self, reason: str) -> NoReturn:
         self.refusal = Unrecordable(reason)
