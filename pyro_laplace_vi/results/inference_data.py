@@ -1,4 +1,4 @@
-"""A result as ArviZ's InferenceData."""
+"""A result in ArviZ's form: a DataTree, or an InferenceData before ArviZ 1.0."""
 
 import math
 from typing import Any
@@ -39,7 +39,7 @@ def to_inference_data(
     attrs: dict[str, str],
 ) -> Any:
     """`x` holds the draws' flat points, if the log likelihood is wanted."""
-    arviz = require("arviz", '"arviz<1"')
+    arviz = require("arviz", "arviz")
     sites, chains = _example_sites(joint), max(map(len, stats.values()), default=1)
     observed = {
         n: m for n, m in sites.items() if m["is_observed"] and n not in joint.layout.derived
@@ -49,12 +49,14 @@ def to_inference_data(
         n: v.shape for n, v in shown.items()
     }
     dims = {name: _dims(name, sites[name], shape) for name, shape in shapes.items()}
-    data = arviz.from_dict(
-        posterior=_by_chain(draws, chains),
-        sample_stats={name: value.cpu().numpy() for name, value in stats.items()} or None,
-        observed_data={name: value.cpu().numpy() for name, value in shown.items()} or None,
-        dims=dims,
-    )
+    groups = {
+        "posterior": _by_chain(draws, chains),
+        "sample_stats": {name: value.cpu().numpy() for name, value in stats.items()},
+        "observed_data": {name: value.cpu().numpy() for name, value in shown.items()},
+    }
+    groups = {name: group for name, group in groups.items() if group}
+    is_legacy = arviz.__version__.startswith("0.")
+    data = arviz.from_dict(**groups, dims=dims) if is_legacy else arviz.from_dict(groups, dims=dims)
     values, own_dims = {}, {}
     for name, (rows, counted) in (
         {} if x is None else log_likelihood_rows(joint, x, observed)
@@ -65,9 +67,7 @@ def to_inference_data(
         if not counted.all():  # LOO must not count masked rows.
             values[name], own_dims[name] = rows[:, counted], [f"{name}_counted"]
     if values:
-        data.add_groups(
-            log_likelihood=arviz.dict_to_dataset(_by_chain(values, chains), dims=own_dims)
-        )
+        data["log_likelihood"] = arviz.dict_to_dataset(_by_chain(values, chains), dims=own_dims)
     data.attrs.update(attrs)
     data.posterior.attrs.update(attrs)
     return data

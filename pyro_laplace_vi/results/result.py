@@ -138,7 +138,7 @@ class Result:
         *,
         sites: Sequence[str] | None = None,
         resample: bool | None = None,
-    ) -> "pd.DataFrame":
+    ) -> pd.DataFrame:
         """The mean, sd and quantiles of each entry of each site.
 
         If the fit was corrected, `mcse` is a bound on the Monte Carlo error of each mean.
@@ -169,7 +169,7 @@ class Result:
         return cast(Diagnosis, self.diagnosis)
 
     def to_arviz(self, num_samples: int = 2000, *, log_likelihood: bool | None = None) -> Any:
-        """An `arviz.InferenceData`, with plates as dimensions, and the verdict in its `attrs`.
+        """The data in ArviZ's form, with plates as dimensions, and the verdict in its `attrs`.
 
         Only draws from Markov chains are given as several chains, with `sample_stats`. Any others
         form one chain, so ArviZ gives no R-hat: it could say nothing about them.
@@ -257,7 +257,7 @@ class Result:
         self._answer = replace(self._answer, findings=findings)
         return findings
 
-    def correct(self) -> Generator[Draws, None, None]:
+    def correct(self) -> Generator[Draws]:
         """Correct the guide if it needs that. The result is whole after each round."""
         if self.converged and not self._answer.is_in_doubt(self._ledger):
             return

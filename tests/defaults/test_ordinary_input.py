@@ -424,7 +424,8 @@ def test_arviz_gets_the_verdict_and_no_chain_statistics(tmp_path):
     with pytest.warns(ConvergenceWarning):
         data = fit(lambda: pyro.sample("x", dist.Gamma(1.0, 1.0)), max_steps=1).to_arviz()
     assert arviz.summary(data).r_hat.isna().all()
-    stored = arviz.from_netcdf(data.to_netcdf(str(tmp_path / "data.nc")))
+    data.to_netcdf(tmp_path / "data.nc")
+    stored = arviz.from_netcdf(tmp_path / "data.nc")
     for attrs in (data.attrs, stored.posterior.attrs):
         assert attrs["status"] == "max_steps" and "did not converge" in attrs["verdict"]
     assert "good match" in fit(location, torch.ones(3)).to_arviz(8).attrs["verdict"]
@@ -453,7 +454,7 @@ def test_loo_counts_censored_rows(model):
     shape, rate = 2 + (~CENSORED).sum() - (~CENSORED).double(), 1 + WAITS.sum() - WAITS
     rows = ~CENSORED * (shape / (rate + WAITS)).log() + shape * (rate / (rate + WAITS)).log()
     loo = arviz.loo(fit(model).to_arviz(4000))
-    assert (loo.n_data_points, loo.elpd_loo) == pytest.approx((30, rows.sum().item()), abs=0.1)
+    assert (loo.n_data_points, loo.elpd) == pytest.approx((30, rows.sum().item()), abs=0.1)
 
 
 def test_factor_rows_in_a_plate_of_their_own_are_exported_too():

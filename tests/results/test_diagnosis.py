@@ -1,11 +1,11 @@
 import warnings
 
-import arviz
 import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from arviz_stats.base import array_stats
 from pyro.infer import MCMC, NUTS
 from pyro.infer.reparam import NeuTraReparam
 
@@ -37,7 +37,7 @@ def funnel():
 @pytest.mark.parametrize("spread", [0.3, 1.0, 1.5])
 def test_smoothing_agrees_with_arviz(spread):
     log_ratios = spread * torch.randn(3000, dtype=torch.float64)
-    expected, expected_k = arviz.psislw(log_ratios.numpy().copy())
+    expected, expected_k = array_stats.psislw(-log_ratios.numpy())  # It negates them.
     weights, k = pareto_smoothed(log_ratios)
     assert k == pytest.approx(expected_k, abs=0.02)
     assert weights.numpy() == pytest.approx(np.exp(expected), rel=0.05)

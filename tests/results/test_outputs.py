@@ -46,7 +46,7 @@ def test_arviz_gets_plates_as_dims():
         Y[0]
     )
     assert data.log_likelihood["y"].values[..., 0] == pytest.approx(expected.numpy())
-    assert arviz.plot_forest(data).size
+    assert "alpha" in arviz.plot_forest(data).data
 
 
 def test_loo_matches_the_closed_form():
@@ -57,7 +57,7 @@ def test_loo_matches_the_closed_form():
         row = x[i].double()
         sd = (row @ rest.covariance_matrix @ row + NOISE**2).sqrt()
         exact += dist.Normal(row @ rest.mean, sd).log_prob(y[i]).item()
-    assert arviz.loo(fit(regression, x, y).to_arviz(4000)).elpd_loo == pytest.approx(exact, abs=0.2)
+    assert arviz.loo(fit(regression, x, y).to_arviz(4000)).elpd == pytest.approx(exact, abs=0.2)
 
 
 def test_arviz_with_masks_events_and_enumeration():
@@ -86,7 +86,7 @@ def test_arviz_with_masks_events_and_enumeration():
 def test_arviz_spends_no_runs_unless_asked():
     solve = Simulator(numpy_decay)
     result = fit(decay_model(solve))
-    assert "log_likelihood" not in result.to_arviz(8).groups()
+    assert "log_likelihood" not in result.to_arviz(8).children
     assert result.to_arviz(8, log_likelihood=True).log_likelihood["y"].shape == (1, 8, 12)
     assert solve.num_runs == result.num_runs + 8
 
