@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from benchmarks.scores import Moments, read_moments, write_moments
-
-T = TypeVar("T")
 
 REFERENCES = Path(__file__).parent / "references"
 PEERS = Path(__file__).parent / "results" / "peers"
@@ -24,7 +22,7 @@ def reference(
     return read_moments(path)
 
 
-def peer_result(function: Callable[..., T], *args: Any) -> T:
+def peer_result[T](function: Callable[..., T], *args: Any) -> T:
     """Every result is stored, but reused only on request, since times differ from run to run."""
     from joblib import Memory  # Workers import this module before their timed fit.
 

@@ -15,15 +15,13 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import nan
-from typing import Any, TypeVar
+from typing import Any
 
 from benchmarks import methods
 from benchmarks.cache import peer_result
 from benchmarks.isolation import in_fresh_process
 from benchmarks.problems import Problem
 from benchmarks.scores import Errors, Moments, moment_errors, site_moments
-
-T = TypeVar("T")
 
 TIMED_OUT = "timed out"
 MIN_EFFECTIVE_SIZE = 400
@@ -198,6 +196,6 @@ def _moments(fitted: methods.Fitted) -> dict[str, Moments] | None:
     return site_moments(fitted.draw()) if fitted.draw else fitted.moments
 
 
-def _timed(function: Callable[..., T], *args: Any) -> tuple[T, float]:
+def _timed[T](function: Callable[..., T], *args: Any) -> tuple[T, float]:
     start = time.perf_counter()
     return function(*args), time.perf_counter() - start

@@ -10,9 +10,11 @@ torch.set_num_threads(1)
 
 @pytest.fixture(autouse=True)
 def clean_pyro():
-    torch.set_default_dtype(torch.float32)
     pyro.clear_param_store()
     pyro.set_rng_seed(0)
+    yield
+    # This comes last, as a module's fixtures are set up before a test's own.
+    torch.set_default_dtype(torch.float32)
 
 
 @pytest.fixture

@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -68,3 +70,9 @@ def test_private_names_of_other_libraries_stand_in_one_file():
     assert private - ours - PUBLIC_IN_EFFECT == set()
     imported = {other for name in MODULES if name != "private_api.py" for other in imports_of(name)}
     assert not [other for other in imported if "._" in other]
+
+
+def test_slow_libraries_are_not_loaded_on_import():
+    code = "import sys, pyro_laplace_vi; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "torch" in loaded and not {"pandas", "scipy.sparse", "scipy.linalg"} & set(loaded)

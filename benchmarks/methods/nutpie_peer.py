@@ -28,14 +28,14 @@ def compiler(problem: Problem) -> Compile:
         compiled = nutpie.compile_pymc_model(model)
         # The low-rank metric goes first, because its time then bounds the diagonal's worst cases.
         return {
-            "low-rank": partial(_sample, compiled, low_rank=True),
-            "diagonal": partial(_sample, compiled, low_rank=False),
+            "low-rank": partial(_sample, compiled, adaptation="low_rank"),
+            "diagonal": partial(_sample, compiled, adaptation="diag"),
         }
 
     return compile_model
 
 
-def _sample(compiled: CompiledModel, seed: int, low_rank: bool) -> Fitted:
+def _sample(compiled: CompiledModel, seed: int, adaptation: str) -> Fitted:
     # The trace is raw, because converting it for ArviZ takes as long as sampling a small model.
     trace = nutpie.sample(
         compiled,
@@ -43,7 +43,7 @@ def _sample(compiled: CompiledModel, seed: int, low_rank: bool) -> Fitted:
         chains=CHAINS,
         seed=seed,
         progress_bar=False,
-        low_rank_modified_mass_matrix=low_rank,
+        adaptation=adaptation,
         return_raw_trace=True,
     )
 

@@ -58,7 +58,7 @@ def kl_path(
         try:
             svi.step()
             path[solver.runs :] = score()
-        except (ModelError, SimulatorError, ValueError, torch.linalg.LinAlgError):
+        except ModelError, SimulatorError, ValueError, torch.linalg.LinAlgError:
             path[solver.runs :] = inf
             break
     return np.where(np.isnan(path), inf, path.clip(min=0))

@@ -23,7 +23,7 @@ class Beacons:
     y: np.ndarray
 
     @classmethod
-    def random(cls, seed: int) -> "Beacons":
+    def random(cls, seed: int) -> Beacons:
         rng = np.random.default_rng(seed)
         sensors = np.column_stack([[-1.5, -0.5, 0.5, 1.5], rng.normal(0.5, 0.15, 4)])
         clean = cls(sensors, np.zeros(4)).solver(np.array([rng.normal(0, 0.5), 1.3]))

@@ -60,7 +60,7 @@ class LaplaceForm:
     groups: Tensor
     """For each coordinate, which psi it has."""
 
-    def first_member(self, loc: Tensor, density: Density | None, psi_share: float) -> "Laplace":
+    def first_member(self, loc: Tensor, density: Density | None, psi_share: float) -> Laplace:
         """With no density, the information is the identity."""
         basis = matrix = torch.eye(len(loc)).to(loc)
         with torch.no_grad():

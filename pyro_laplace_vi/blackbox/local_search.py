@@ -127,7 +127,7 @@ class LocalSearch:
     def has_ended(self) -> bool:
         return self.has_converged or self.is_stuck
 
-    def repeats(self, other: "LocalSearch") -> bool:
+    def repeats(self, other: LocalSearch) -> bool:
         near = other.q.whiten(self.q.loc).square().mean() < 2
         return self is other or bool(near and self.promise < other.promise + 3)
 

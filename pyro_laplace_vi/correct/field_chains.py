@@ -48,7 +48,7 @@ class Chains(NamedTuple):
     log_det: Tensor
     factor: Factor
 
-    def where(self, moves: Tensor, others: "Chains") -> "Chains":
+    def where(self, moves: Tensor, others: Chains) -> Chains:
         """These where they move. They are written into, so they must be new."""
         stays = (~moves).numpy()
         for new, old in zip([*self[:-1], *self.factor], [*others[:-1], *others.factor]):

@@ -49,7 +49,7 @@ class Pool:
 
     def with_round(
         self, density: Density, q: Gaussian, proposal: StudentMixture, count: int
-    ) -> "Pool":
+    ) -> Pool:
         x = q.unwhiten(z := proposal.draw(count))
         proposals = [*self.proposals, (proposal, count)]
         new = torch.stack([part.log_density(z) + math.log(size) for part, size in proposals])
@@ -93,7 +93,7 @@ class Pool:
             self.z[resampled(weights / weights.sum(), FITTED_DRAWS)], components, ess
         )
 
-    def change_since(self, last: "Pool", values: Tensor) -> float:
+    def change_since(self, last: Pool, values: Tensor) -> float:
         """How far the latest round has moved the mean or the log sd of any column."""
         if not last.proposals:
             return math.inf

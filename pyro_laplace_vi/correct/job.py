@@ -15,14 +15,14 @@ class Allowance:
 
     work: float = field(default_factory=lambda: budget.CORRECTION_WORK)
     evaluations: float = math.inf
-    whole: "Allowance | None" = None
+    whole: Allowance | None = None
 
     @property
     def is_scarce(self) -> bool:
         """Whether evaluations are paid for, so that none should go to being doubly sure."""
         return self.evaluations < math.inf
 
-    def part(self, share: float) -> "Allowance":
+    def part(self, share: float) -> Allowance:
         return Allowance(share * self.work, share * self.evaluations, self)
 
     def batches(self, plan: Plan, count: int) -> float:

@@ -1,7 +1,5 @@
 """What every kind of field gives, and the pattern that it is built from."""
 
-from __future__ import annotations
-
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 

@@ -1,5 +1,6 @@
 """Any sparse field, such as a map."""
 
+# A class evaluates the annotations of its fields, which would load scipy.sparse on import.
 from __future__ import annotations
 
 import math

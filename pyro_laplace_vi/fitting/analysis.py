@@ -20,8 +20,9 @@ from ..pyro_api.guides.base import BaseGuide
 from ..simulators.ledger import OutOfRuns, current_ledger
 from .choice import Nest, choose
 
-# What a model raises when it is given NumPy or pandas data where it needs tensors.
-_TYPE_ERRORS = (TypeError, ValueError, AttributeError, RuntimeError, LookupError)
+# What a model raises when it is given NumPy or pandas data where it needs tensors. Torch's indexing
+# can leave pandas' KeyError pending, which Python then raises as a SystemError.
+_TYPE_ERRORS = (TypeError, ValueError, AttributeError, RuntimeError, LookupError, SystemError)
 
 
 class Analysis(NamedTuple):
@@ -82,7 +83,7 @@ def _examine_or_convert(program: Program, guide: BaseGuide | None) -> tuple[Prog
     """The arguments go in as they came, and as tensors only if the model cannot take them."""
     try:
         return _examine(program, guide)
-    except (CheckpointError, SimulatorError):
+    except CheckpointError, SimulatorError:
         raise
     except _TYPE_ERRORS as error:
         failure = error
@@ -90,7 +91,7 @@ def _examine_or_convert(program: Program, guide: BaseGuide | None) -> tuple[Prog
         if (converted := program.with_tensors()).is_same_data(program):
             raise failure
         return _examine(converted, guide)
-    except (ModelError, CheckpointError, SimulatorError):
+    except ModelError, CheckpointError, SimulatorError:
         raise
     except _TYPE_ERRORS:
         for label, value in program.named_inputs():

@@ -28,7 +28,7 @@ class Curvature(NamedTuple):
     noise: float
     """The likely error in an eigenvalue."""
 
-    def transported(self, old: Gaussian, new: Gaussian) -> "Curvature":
+    def transported(self, old: Gaussian, new: Gaussian) -> Curvature:
         """The same ordinary Hessian, whitened by `new` instead of by `old`."""
         change = old.solve(new.factor)
         if self.precision.dim() == 2 and change.dim() == 1:
@@ -43,7 +43,7 @@ class Curvature(NamedTuple):
             higher = steps @ self.higher @ steps.T
         return Curvature(precision, higher, self.noise * float(change.square().sum()) / new.dim)
 
-    def blended(self, other: "Curvature", weight: float) -> "Curvature":
+    def blended(self, other: Curvature, weight: float) -> Curvature:
         """`weight` of this and the rest of `other`."""
         if self.precision.shape != other.precision.shape:
             return other

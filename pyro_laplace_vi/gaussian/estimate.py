@@ -53,7 +53,7 @@ class Estimate:
             return Curvature(self.precision, None, self.precision_noise)
         return Curvature(self.precision, self.higher(), self.noise)
 
-    def denoised(self) -> "Estimate":
+    def denoised(self) -> Estimate:
         """Shrunk toward the fitted quadratic, until the noise is below the optimum's curvature.
 
         The quadratic has seen many more draws than this batch. The shrinkage, and with it any

@@ -107,7 +107,7 @@ class Gaussian(ABC):
         """A step's two parts. Anything that follows them in the vector is ignored."""
         return step[..., : self.dim], self._to_square(step[..., self.dim : self.size])
 
-    def first_order(self, nearby: "Gaussian", gradient: Tensor) -> Tensor:
+    def first_order(self, nearby: Gaussian, gradient: Tensor) -> Tensor:
         """`gradient` times the step to `nearby`, to first order and up to a constant."""
         mean, square = self.unpack(gradient)
         # A change dL of the factor is the step A = (S + S^T) / sqrt(2), where S = L^-1 dL.

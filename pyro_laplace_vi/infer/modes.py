@@ -52,7 +52,7 @@ class _Climbs(NamedTuple):
     root: Tensor
     log_joint: Tensor
 
-    def select(self, which: Tensor) -> "_Climbs":
+    def select(self, which: Tensor) -> _Climbs:
         return _Climbs(*(part[which] for part in self))
 
     def mode(self, index: Tensor) -> Mode:

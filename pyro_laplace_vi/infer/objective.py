@@ -35,7 +35,7 @@ class Iterate(NamedTuple):
     family: Family
     params: Params
     estimate: Estimate
-    objective: "Objective | None"
+    objective: Objective | None
     """None if the estimate came from one of Pyro's losses, which can make no trials."""
 
     def retract(self, step: Tensor) -> State:
@@ -67,7 +67,7 @@ class Objective:
             estimate = replace(estimate, gradient=gradient, param_scale=self.param_scale)
         return Iterate(family, state.params, estimate, self)
 
-    def begin_step(self, state: State) -> "tuple[Objective, Iterate]":
+    def begin_step(self, state: State) -> tuple[Objective, Iterate]:
         """Accept a state. The objective moves on to a new minibatch, if it is on minibatches."""
         density, known = self.density, state.estimate
         if density.plan.is_random:

@@ -21,7 +21,7 @@ from .objective import Iterate, Objective, State
 
 class Outcome(NamedTuple):
     state: State
-    optimiser: "Stepper"
+    optimiser: Stepper
     """The optimiser with what it has learned."""
     estimate: Estimate
     """The one from which the step was taken."""
@@ -40,7 +40,7 @@ class Optimiser:
 
     direction: Direction
     control: Control
-    initial: "Optimiser | None" = None
+    initial: Optimiser | None = None
     """The same settings with none of the state, if any step has been taken."""
 
     def step(self, start: Iterate) -> Outcome:

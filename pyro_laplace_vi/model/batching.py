@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import pyro.distributions as dist
 import torch
@@ -15,8 +15,6 @@ from ..errors import ModelError
 from ..private_api import tree_map
 from ..simulators.ledger import OutOfRuns, current_ledger
 from .promotion import Copies, Promotion, default_float64
-
-T = TypeVar("T")
 
 # What a model raises when its numbers, rather than its code, are at fault.
 NUMERICAL_ERRORS = (torch.linalg.LinAlgError, ArithmeticError, ValueError)
@@ -36,12 +34,12 @@ class Batcher:
     def __reduce__(self) -> tuple[Any, ...]:
         return Batcher, (self.vectorised, self.promote, self.batch_buffers, self.last_resort)
 
-    def call(self, fn: Callable[[Tensor], T], point: Tensor) -> T:
+    def call[T](self, fn: Callable[[Tensor], T], point: Tensor) -> T:
         """Run the function on one point."""
         with _as_for_batches():
             return self._promoted(fn, point)
 
-    def _promoted(self, fn: Callable[[Tensor], T], point: Tensor) -> T:
+    def _promoted[T](self, fn: Callable[[Tensor], T], point: Tensor) -> T:
         if not self.promote:
             return fn(point)
         anchor = point if self.batch_buffers else None
@@ -77,7 +75,7 @@ def _as_for_batches() -> Iterator[None]:
         yield
 
 
-def first_that_works(attempt: Callable[[Batcher], T]) -> tuple[Batcher, T]:
+def first_that_works[T](attempt: Callable[[Batcher], T]) -> tuple[Batcher, T]:
     """Try ever more forgiving batchers. If all fail, raise what the plain loop raised."""
     vectorised = [Batcher(True, True), Batcher(True, True, batch_buffers=True)]
     if torch.get_default_dtype() == torch.float64:
@@ -94,12 +92,12 @@ def _loops() -> list[Batcher]:
     return [Batcher(False, True), Batcher(False, True, last_resort=True)]
 
 
-def _first_of(ladder: Sequence[Batcher], attempt: Callable[[Batcher], T]) -> tuple[Batcher, T]:
+def _first_of[T](ladder: Sequence[Batcher], attempt: Callable[[Batcher], T]) -> tuple[Batcher, T]:
     errors = []
     for batcher in ladder:
         try:
             return batcher, attempt(batcher)
-        except (ModelError, OutOfRuns):
+        except ModelError, OutOfRuns:
             raise
         except Exception as error:
             errors.append(error)

@@ -69,7 +69,7 @@ def check_observed(msg: Message, *, validate: bool) -> None:
 def _fixed_support(fn: dist.Distribution) -> Any:
     try:
         return None if has_tensor_bounds(support := support_of(fn)) else support
-    except (AttributeError, NotImplementedError):
+    except AttributeError, NotImplementedError:
         return None
 
 
@@ -93,7 +93,7 @@ def explain_non_finite(program: Program, layout: Layout, x: Tensor, where: str) 
     with torch.enable_grad():
         try:
             map_in_loop(explain, x.detach()[None].requires_grad_())
-        except (RuntimeError, TypeError):  # The model takes no gradients.
+        except RuntimeError, TypeError:  # The model takes no gradients.
             map_in_loop(explain, x.detach()[None])
     raise AssertionError("Every path above raises.")
 

@@ -113,7 +113,7 @@ def _some_entries(value: Any) -> bytes | None:
     if isinstance(value, Tensor):
         try:
             value = value.numpy()
-        except (RuntimeError, TypeError):  # NumPy cannot reach it.
+        except RuntimeError, TypeError:  # NumPy cannot reach it.
             return None
     if not isinstance(value, np.ndarray):
         return None

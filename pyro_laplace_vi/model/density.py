@@ -27,7 +27,7 @@ class Evaluation(NamedTuple):
     param_gradient: Tensor
     """The gradient by the model's params, flattened, joined, and summed with the weights."""
 
-    def where_finite(self) -> "Evaluation":
+    def where_finite(self) -> Evaluation:
         """With no density wherever a value or a gradient is not finite."""
         totals = self.values + self.gradients.sum(-1)
         if math.isfinite(totals.sum()):
@@ -163,7 +163,7 @@ class Density(ABC):
             start, stop = pending.pop()
             try:
                 part = fn(slice(start, stop))
-            except (ModelError, CheckpointError):
+            except ModelError, CheckpointError:
                 raise
             except NUMERICAL_ERRORS:  # One bad point fails its whole chunk: find it.
                 if (middle := (start + stop) // 2) > start:

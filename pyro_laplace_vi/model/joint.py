@@ -71,7 +71,7 @@ class Joint(Density):
     def has_gradients(self) -> bool:
         return self.plan.accepts_gradients and not self._runs_simulators
 
-    def has_same_rows(self, other: "Joint") -> bool:
+    def has_same_rows(self, other: Joint) -> bool:
         rows, others = self.given_rows, other.given_rows
         return rows.keys() == others.keys() and all(rows[n].equal(others[n]) for n in rows)
 
@@ -79,7 +79,7 @@ class Joint(Density):
         return any(map(has_gaps, self.program.inputs()))
 
     @property
-    def plain(self) -> "Joint":
+    def plain(self) -> Joint:
         """The form that runs the model itself at every call."""
         return self
 
@@ -87,7 +87,7 @@ class Joint(Density):
         """Whether it gives the model's own value near `x`, whatever has changed since."""
         return True
 
-    def with_arguments(self, program: Program) -> "Joint":
+    def with_arguments(self, program: Program) -> Joint:
         """The same model, called with other data of the same shapes."""
         return replace(self, program=program)
 

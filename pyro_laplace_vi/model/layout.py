@@ -69,7 +69,7 @@ class Site:
         flat = unconstrained.expand(self.unconstrained_shape).reshape(-1)
         return flat if self.positions is None else flat[self.positions]
 
-    def subsample(self, unconstrained: Tensor, dim: int, indices: Tensor) -> tuple["Site", Tensor]:
+    def subsample(self, unconstrained: Tensor, dim: int, indices: Tensor) -> tuple[Site, Tensor]:
         """The site and its unconstrained value, cut down to some indices of the plate at `dim`."""
         indices = torch.as_tensor(indices)
         axis = len(self.batch_shape) + dim

@@ -94,7 +94,7 @@ def make_plan(program: Program, layout: Layout, x: Tensor) -> tuple[Plan, Replay
         before = random_state()
         try:
             batcher, _ = first_that_works(attempt)
-        except (RuntimeError, TypeError):
+        except RuntimeError, TypeError:
             points = points.detach()
             batcher, _ = first_that_works(attempt)
         is_random = not all(map(torch.equal, before, random_state()))

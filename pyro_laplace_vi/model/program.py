@@ -57,25 +57,25 @@ class Program:
             for path, leaf in tree_flatten_with_path(argument)[0]:
                 yield f"argument {position!r}{''.join(map(str, path))}", leaf
 
-    def is_same_data(self, other: "Program") -> bool:
+    def is_same_data(self, other: Program) -> bool:
         return self.signature == other.signature
 
-    def has_same_shapes(self, other: "Program") -> bool:
+    def has_same_shapes(self, other: Program) -> bool:
         return [part[0] for part in self.signature] == [part[0] for part in other.signature]
 
-    def with_tensors(self) -> "Program":
+    def with_tensors(self) -> Program:
         """The same program with NumPy and pandas arguments as tensors."""
         args, kwargs = tree_map(as_tensor, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
-    def on_all_rows(self, *, even_given: bool = False) -> "Program":
+    def on_all_rows(self, *, even_given: bool = False) -> Program:
         """The same program, with no plate drawing a minibatch.
 
         Rows that the model passes as `subsample` may be a training set, so by default they stay.
         """
         return replace(self, model=_OnAllRows(self.model, even_given))
 
-    def before_simulators(self) -> "Program":
+    def before_simulators(self) -> Program:
         """The same program, with what it observes after its first simulator call masked out."""
         return replace(self, model=_MaskAfterSimulator()(self.model))
 

@@ -63,7 +63,7 @@ def prototype(
                     sites = _sites(program, start)
                 has_promoted = promotion.copies.has_widened or promotion.has_unmasked
                 return Prototype(sites, start.drawn, with_graph, has_promoted)
-            except (ModelError, CheckpointError, SimulatorStopped):
+            except ModelError, CheckpointError, SimulatorStopped:
                 raise
             except OutOfRuns as error:
                 raise failure if attempt else error from None
@@ -78,7 +78,7 @@ def prototype(
     raise errors[0]
 
 
-def _sites(program: Program, start: "_Start") -> dict[str, Message]:
+def _sites(program: Program, start: _Start) -> dict[str, Message]:
     with (
         suppress(Finished),
         warnings.catch_warnings(),

@@ -57,7 +57,7 @@ class Replay(Messenger):
         self.log_jacobians: list[Tensor] = []
         self.wanted: set[str] | None = None
 
-    def run(self, program: Program, until: Collection[str] | None = None) -> "Replay":
+    def run(self, program: Program, until: Collection[str] | None = None) -> Replay:
         """Run the whole program, or only until the named sites have values."""
         self.wanted = None if until is None else set(until)
         with suppress(Finished), ExitStack() as handlers:

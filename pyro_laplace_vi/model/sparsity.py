@@ -19,7 +19,7 @@ class Colouring(NamedTuple):
     colours: Tensor
 
     @classmethod
-    def of(cls, pattern: Tensor) -> "Colouring":
+    def of(cls, pattern: Tensor) -> Colouring:
         is_hub = _hubs(pattern)
         pattern = pattern | is_hub | is_hub[:, None]
         colours, taken = [], torch.zeros_like(pattern)

@@ -91,7 +91,7 @@ def within_support(fn: Any, value: Tensor) -> Tensor | None:
         )
     try:
         return within_bounds(support_of(fn), value)
-    except (AttributeError, NotImplementedError):  # It declares no support.
+    except AttributeError, NotImplementedError:  # It declares no support.
         return None
 
 
@@ -165,7 +165,7 @@ def _parts(fn: Any) -> list[Distribution]:
 def _constraints(fn: Any) -> dict[str, constraints.Constraint]:
     try:
         return fn.arg_constraints
-    except (AttributeError, NotImplementedError):
+    except AttributeError, NotImplementedError:
         return {}
 
 

@@ -33,13 +33,13 @@ class BatchedELBO(Estimator, Trace_ELBO):
     With a guide that is not one of ours it is `Trace_ELBO`.
     """
 
-    _binding: "_Binding | None" = None
+    _binding: _Binding | None = None
 
     def _joint_for(self, guide: BaseGuide, joint: Joint, is_first: bool) -> Joint:
         """The density that this loss uses for a call. It refuses one that it would get wrong."""
         return joint
 
-    def _bind(self, program: Program, guide: BaseGuide) -> "_Binding":
+    def _bind(self, program: Program, guide: BaseGuide) -> _Binding:
         refuse_enclosing_handlers(type(self).__name__)
         guide.set_up(*program.args, **program.kwargs)
         guide.announce_params()

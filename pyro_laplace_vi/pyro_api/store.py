@@ -94,7 +94,7 @@ class ModelParams(dict[str, Entry]):
                 entry.leaf.detach().copy_(self.parked.pop(name))
             self[name] = claim(name, entry, Owner(weakref.ref(guide), None))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "ModelParams":
+    def __deepcopy__(self, memo: dict[int, Any]) -> ModelParams:
         twin = ModelParams()
         twin.update(self)
         twin.parked = {n: self.parked.get(n, e.leaf).detach().clone() for n, e in self.items()}

@@ -20,7 +20,7 @@ class RecordedFunction:
 
     def derived(
         self, derive: Callable[[Tensor, Tensor], Sequence[Tensor]], point: Tensor, *others: Tensor
-    ) -> "RecordedFunction":
+    ) -> RecordedFunction:
         """Record what `derive` makes of the first output and the point, with autograd's help."""
         single = Tape(self.graph)
 

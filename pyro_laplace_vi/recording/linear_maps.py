@@ -1,7 +1,5 @@
 """The sparse matrix of an operation that is linear in some of its operands."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any

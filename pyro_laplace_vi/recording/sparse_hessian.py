@@ -3,8 +3,6 @@
 Only W changes from point to point. So the entries are one sparse matrix times the weights.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

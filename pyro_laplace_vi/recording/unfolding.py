@@ -5,6 +5,7 @@ may be any function of the others. Indexing that follows a nonlinear step is mov
 as f(u)[i] = f(u[i]). So each entry of a term reads one entry of each of its predictors.
 """
 
+# A class evaluates the annotations of its fields, which would load scipy.sparse on import.
 from __future__ import annotations
 
 import operator

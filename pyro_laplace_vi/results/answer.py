@@ -61,7 +61,7 @@ class Answer:
             most = min(most, MAX_COST_RATIO * ledger.num_runs)
         return Job(self.check.tolerance, Allowance(evaluations=most), size)
 
-    def with_room_for(self, count: int, ledger: Ledger) -> "Answer":
+    def with_room_for(self, count: int, ledger: Ledger) -> Answer:
         """The same, corrected and with at least `count` draws. New corrections give any more."""
         draws = self.draws
         while draws is None or (len(draws.points) < count and not draws.fault):

@@ -19,7 +19,7 @@ def labels_of(draws: dict[str, Tensor]) -> list[str]:
     ]
 
 
-def summarise(draws: dict[str, Tensor]) -> "pd.DataFrame":
+def summarise(draws: dict[str, Tensor]) -> pd.DataFrame:
     """One row for each entry of each site."""
     import pandas as pd  # Importing it takes longer than most fits.
 

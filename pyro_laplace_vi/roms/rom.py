@@ -125,7 +125,7 @@ class Rom:
         for row in rows:
             try:
                 results.append(flatten_outputs(copy_of(rom(*self.signature.arrays(row))), None)[1])
-            except (ArithmeticError, ValueError):
+            except ArithmeticError, ValueError:
                 results.append(np.full((1, size), np.nan))
         return np.concatenate(results)
 

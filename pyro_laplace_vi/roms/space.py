@@ -20,7 +20,7 @@ class InputSpace:
     """The change in the inputs, or in their logs, for a unit step along each coordinate."""
 
     @classmethod
-    def around(cls, cloud: Tensor, runs: Tensor) -> "InputSpace":
+    def around(cls, cloud: Tensor, runs: Tensor) -> InputSpace:
         """`cloud` holds the inputs at antithetic draws from the guide."""
         varying = (cloud != cloud[0]).any(0).nonzero()[:, 0]
         cloud, runs = cloud[:, varying], runs[:, varying]

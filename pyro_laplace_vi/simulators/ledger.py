@@ -100,12 +100,12 @@ class Ledger:
     def start_over(self) -> None:
         """Called if the fit must begin again, with outputs of another shape."""
 
-    def sequel(self) -> AbstractContextManager["Ledger"]:
+    def sequel(self) -> AbstractContextManager[Ledger]:
         """Opens a ledger for the runs that are bought after the fit."""
         return Ledger().open()
 
     @contextmanager
-    def open(self) -> Iterator["Ledger"]:
+    def open(self) -> Iterator[Ledger]:
         with ExitStack() as stack:
             stack.callback(_current.reset, _current.set(self))
             with suppress(OSError):  # A solver may leave the working directory elsewhere.

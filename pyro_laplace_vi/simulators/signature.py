@@ -26,7 +26,7 @@ class Signature(NamedTuple):
     is_dict: bool = False
 
     @classmethod
-    def of_inputs(cls, values: Sequence[Tensor]) -> "Signature":
+    def of_inputs(cls, values: Sequence[Tensor]) -> Signature:
         dtypes = ("float64" if v.is_floating_point() else _integer_type(v) for v in values)
         return cls(tuple(tuple(value.shape) for value in values), tuple(dtypes), ())
 
@@ -51,7 +51,7 @@ class Signature(NamedTuple):
         return namedtuple("Outputs", self.names)(*values) if self.names else tuple(values)
 
     @classmethod
-    def from_json(cls, fields: Sequence[Any]) -> "Signature":
+    def from_json(cls, fields: Sequence[Any]) -> Signature:
         shapes, dtypes, names, is_dict = fields
         return cls(
             tuple(map(tuple, shapes)),

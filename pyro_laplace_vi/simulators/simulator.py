@@ -67,7 +67,7 @@ class Simulator:
             return torch.stack([self._as_tensor(part) for part in value])
         try:
             return torch.as_tensor(value)
-        except (TypeError, ValueError, RuntimeError):
+        except TypeError, ValueError, RuntimeError:
             raise TypeError(
                 f"Simulator {self.name!r} takes only tensors and numbers, not {value!r}. Bind "
                 "other settings first, as in Simulator(functools.partial(fn, method=...))."

@@ -1,7 +1,5 @@
 """What runs on a worker. It is sent by value, so a worker needs neither torch nor this package."""
 
-from __future__ import annotations
-
 import ctypes
 import io
 import os

@@ -483,7 +483,7 @@ def variants(arguments, value):
 def pyros_log_prob(build, arguments, value):
     try:
         return build(**arguments).log_prob(value).sum().item()
-    except (ValueError, torch.linalg.LinAlgError, AssertionError):
+    except ValueError, torch.linalg.LinAlgError, AssertionError:
         return -torch.inf
 
 

@@ -61,7 +61,7 @@ class Conditional:
         """Whether the warm start follows the best point of each batch, as it should in a fit."""
         self.examine(globals_)
 
-    def on(self, joint: Joint, *, follows: bool = True) -> "Conditional":
+    def on(self, joint: Joint, *, follows: bool = True) -> Conditional:
         """The same solver, with its warm start, for another form of the same model and data."""
         twin = copy(self)
         twin.joint, twin.follows = joint, follows

@@ -57,7 +57,7 @@ class Table:
     def _columns(self, rows: Tensor) -> Sequence[Tensor]:
         return rows.tensor_split([rows.shape[1] - _width(self.shape)], 1)
 
-    def checked(self, solve: Solve) -> "Table":
+    def checked(self, solve: Solve) -> Table:
         """The table doubled until it predicts new solves well, or has no room to grow."""
         more = solve(len(self.rows))
         error = self._error_on(more) if len(more) else math.inf

@@ -39,7 +39,7 @@ class Estimator(ABC):
     def restart(self) -> None:  # noqa: B027
         """Forget what was learned about the density, which has changed."""
 
-    def substeps(self, step: int) -> "tuple[int, Estimator, Density] | None":
+    def substeps(self, step: int) -> tuple[int, Estimator, Density] | None:
         """How many cheap steps should follow this one, by which estimator and on which density."""
         return None
 

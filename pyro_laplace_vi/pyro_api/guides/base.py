@@ -81,7 +81,7 @@ class BaseGuide(OpenAutoGuide):
 
     @property
     @abstractmethod
-    def core(self) -> "FamilyGuide":
+    def core(self) -> FamilyGuide:
         """The guide that holds the Gaussian on the globals."""
 
     @abstractmethod

@@ -42,7 +42,7 @@ class KeptBlocks:
     steps: int = 0
     trusts_table: bool = False
 
-    def add_params(self, guide: "AutoNestedLaplace", start: Tensor) -> None:
+    def add_params(self, guide: AutoNestedLaplace, start: Tensor) -> None:
         names, centre = self.blocks.site_names(guide.layout), start[self.blocks.globals]
         self.noisy = start.new_tensor([n not in guide.nuisance for n in names] or [1]).bool()
         is_scale = guide.layout.constrained(start)[self.blocks.globals]
@@ -53,7 +53,7 @@ class KeptBlocks:
         guide._add_memory("table", no_rows(len(centre), self.blocks.index.shape, start))
         guide._add_memory(FLOW_FRAME, torch.stack([centre, torch.ones_like(centre)]))
 
-    def read(self, guide: "AutoNestedLaplace", family: Family) -> NestedPosterior:
+    def read(self, guide: AutoNestedLaplace, family: Family) -> NestedPosterior:
         values = {name: leaf.detach().clone() for name, leaf in guide.leaves().items()}
         rows, table = guide.recall("table"), self.table
         if table is None or not table.rows.is_set_to(rows):  # The user has loaded another.
@@ -73,9 +73,7 @@ class KeptBlocks:
             conditional=self.conditional,
         )
 
-    def values_of(
-        self, guide: "AutoNestedLaplace", posterior: NestedPosterior
-    ) -> dict[str, Tensor]:
+    def values_of(self, guide: AutoNestedLaplace, posterior: NestedPosterior) -> dict[str, Tensor]:
         flow, table = posterior.flow, posterior.table
         return {
             "guide.psi": posterior.log_psi,
@@ -89,14 +87,14 @@ class KeptBlocks:
         self.conditional, self.table = posterior.conditional, posterior.table
 
     def training_density(
-        self, guide: "AutoNestedLaplace", joint: Joint, *, is_noisy: bool
+        self, guide: AutoNestedLaplace, joint: Joint, *, is_noisy: bool
     ) -> Density:
         if not guide.uses_schur and (joint.plan.subsampled or (is_noisy and guide.refine)):
             posterior, locals_at = self._training_locals(guide)
             return posterior.marginal(joint, locals_at)
         return self._on_data(guide).marginal(guide.whole())
 
-    def transform(self, guide: "AutoNestedLaplace", *, is_training: bool) -> Nesting:
+    def transform(self, guide: AutoNestedLaplace, *, is_training: bool) -> Nesting:
         if is_training:
             posterior, locals_at = self._training_locals(guide)
         else:
@@ -108,12 +106,12 @@ class KeptBlocks:
             partial(posterior.push_forward, **known), partial(posterior.pull_back, **known)
         )
 
-    def _on_data(self, guide: "AutoNestedLaplace") -> NestedPosterior:
+    def _on_data(self, guide: AutoNestedLaplace) -> NestedPosterior:
         self.keep(posterior := self.read(guide, guide.outer.family()).on(guide.whole()))
         return posterior
 
     def _training_locals(
-        self, guide: "AutoNestedLaplace"
+        self, guide: AutoNestedLaplace
     ) -> tuple[NestedPosterior, Callable[[Tensor], Locals]]:
         """A table for one more step, with exact solves where its errors would bias the globals."""
         posterior, self.steps = self._on_data(guide), self.steps + 1

@@ -46,14 +46,14 @@ class KeptField:
         own = Pattern(len(blocks.index), *pattern.numpy().T)
         return cls(blocks, Structure(own, dense_rows, site_numbers(layout, blocks)))
 
-    def add_params(self, guide: "AutoNestedLaplace", start: Tensor) -> None:
+    def add_params(self, guide: AutoNestedLaplace, start: Tensor) -> None:
         guide._add_memory("table", start.new_zeros(0, len(start)))
         guide._add_memory(TILT, start.new_zeros(4, len(self.blocks.globals)))
         guide._add_memory(ENTRIES, start.new_zeros(0))
         for name, value in _as_tensors(self.structure).items():
             guide._add_memory(name, value)
 
-    def read(self, guide: "AutoNestedLaplace", family: Family) -> FieldPosterior:
+    def read(self, guide: AutoNestedLaplace, family: Family) -> FieldPosterior:
         rows, table = guide.recall("table"), self.table
         if len(rows) and not (table and table.rows.is_set_to(rows)):  # The user has loaded another.
             parts = guide.recall(PATTERN), guide.recall(DENSE_ROWS)
@@ -63,7 +63,7 @@ class KeptField:
         known = family, self.blocks, guide.outer.layout, guide.centre(), Tilt(*guide.recall(TILT))
         return FieldPosterior(*known, table if len(rows) else None, self.conditional)
 
-    def values_of(self, guide: "AutoNestedLaplace", posterior: FieldPosterior) -> dict[str, Tensor]:
+    def values_of(self, guide: AutoNestedLaplace, posterior: FieldPosterior) -> dict[str, Tensor]:
         values = {name: guide.recall(name)[:0] for name in ("table", ENTRIES)}
         if (table := posterior.table) is not None:
             values = {"table": table.rows, ENTRIES: table.entries.flatten()}
@@ -75,11 +75,11 @@ class KeptField:
         self.conditional, self.table = posterior.conditional, posterior.table
 
     def training_density(
-        self, guide: "AutoNestedLaplace", joint: Joint, *, is_noisy: bool
+        self, guide: AutoNestedLaplace, joint: Joint, *, is_noisy: bool
     ) -> Density:
         return self._on_data(guide).marginal(guide.whole())
 
-    def transform(self, guide: "AutoNestedLaplace", *, is_training: bool) -> Nesting:
+    def transform(self, guide: AutoNestedLaplace, *, is_training: bool) -> Nesting:
         if is_training:
             posterior = replace(self._on_data(guide), table=None)
         else:
@@ -87,7 +87,7 @@ class KeptField:
         q = guide.outer.live(None)
         return Nesting(partial(posterior.push_forward, q=q), partial(posterior.pull_back, q=q))
 
-    def _on_data(self, guide: "AutoNestedLaplace") -> FieldPosterior:
+    def _on_data(self, guide: AutoNestedLaplace) -> FieldPosterior:
         self.keep(posterior := self.read(guide, guide.outer.family()).on(guide.whole()))
         return posterior
 

@@ -20,19 +20,19 @@ class KeptLocals(Protocol):
 
     blocks: Blocks
 
-    def add_params(self, guide: "AutoNestedLaplace", start: Tensor) -> None: ...
+    def add_params(self, guide: AutoNestedLaplace, start: Tensor) -> None: ...
 
-    def read(self, guide: "AutoNestedLaplace", family: Family) -> WithLocals:
+    def read(self, guide: AutoNestedLaplace, family: Family) -> WithLocals:
         """The posterior that the params hold, with this family on the globals."""
 
-    def values_of(self, guide: "AutoNestedLaplace", posterior: Any) -> dict[str, Tensor]:
+    def values_of(self, guide: AutoNestedLaplace, posterior: Any) -> dict[str, Tensor]:
         """What they would hold for a posterior of the kind that `read` gives."""
 
     def keep(self, posterior: Any) -> None:
         """Hold on to what has been computed for it."""
 
     def training_density(
-        self, guide: "AutoNestedLaplace", joint: Joint, *, is_noisy: bool
+        self, guide: AutoNestedLaplace, joint: Joint, *, is_noisy: bool
     ) -> Density: ...
 
-    def transform(self, guide: "AutoNestedLaplace", *, is_training: bool) -> Nesting: ...
+    def transform(self, guide: AutoNestedLaplace, *, is_training: bool) -> Nesting: ...
