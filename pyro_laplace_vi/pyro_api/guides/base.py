@@ -188,7 +188,8 @@ class BaseGuide(OpenAutoGuide):
             # As with Pyro's guides, a new guide for the same model carries on from the last one.
             same_model = store.owners[found.leaf].model_id == self._model_id
             if same_model and found.leaf.shape == value.shape and not self._starts_afresh:
-                value = torch.distributions.transform_to(constraint)(found.leaf.detach()).clone()
+                leaf = found.leaf.detach().to(value.device)
+                value = torch.distributions.transform_to(constraint)(leaf).clone()
         with pyro.get_param_store().scope(), poutine.block():
             setattr(self, name, PyroParam(value.clone(), constraint))
 
