@@ -12,6 +12,9 @@ from ...gaussian.families import FullGaussian, Gaussian
 # A mean-field guide's quadratic has cross terms up to this dimension.
 MAX_CROSS_DIM = 100
 POINTS_PER_COEFFICIENT = 12
+# Without this weight on far points, Newton takes a quarter more runs on the sine problems, and more
+# on Darcy.
+FAR_WEIGHT = 0.003
 MAX_GRAM_SIZE = 1024
 RIDGES = torch.logspace(-12, 2, 15, dtype=torch.float64)
 
@@ -65,8 +68,13 @@ class Evaluations:
         z = q.whiten(self.x)
         log_q = q.log_density(z)
         signal = self.values - log_q if less_log_q else self.values
-        # Importance weights aim the fit at q.
-        weights = (log_q + math.log(self.sources[-1][1]) - self.log_supply).clamp(-600, 0).exp()
+        # Importance weights aim the fit at q. After a long step few points have any, so all get a
+        # little, which falls as a quadratic's error grows: with the cube of the distance.
+        importance = (log_q + math.log(self.sources[-1][1]) - self.log_supply).clamp(max=0).exp()
+        distances = z.square().mean(-1)
+        weights = (
+            importance + FAR_WEIGHT * (distances / distances.min().clamp(min=2)).clamp(min=1) ** -3
+        )
         scores, share = basis.scores(z), weights / weights.sum()
         centre, level = share @ scores, share @ signal
         root = weights.sqrt()
