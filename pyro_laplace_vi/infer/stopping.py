@@ -24,6 +24,8 @@ from .step import Outcome
 # Fixed draws are optimised to this share of the tolerance, to uncover directions of slow progress.
 SETTLED = 0.1
 NEARLY_GAUSSIAN = 0.2
+# At an optimum the ELBO's curvature is about 1 in whitened units, and is not trusted past this.
+MAX_STIFFNESS = 8.0
 MANY_PARTICLES = 2**10
 MAX_PARTICLES = 2**17
 
@@ -84,7 +86,9 @@ class FixedDraws(StoppingRule):
         self.dead_ends = 0
 
     def _step_left(self, outcome: Outcome) -> Tensor:
-        return outcome.proposal
+        # Wrong curvature can shrink a proposal to nothing, so the gradient must be small as well.
+        estimate = outcome.estimate
+        return max(outcome.proposal, estimate.gradient / MAX_STIFFNESS, key=estimate.step_size)
 
     def _check(self, outcome: Outcome) -> Status | None:
         estimate, settled = (
