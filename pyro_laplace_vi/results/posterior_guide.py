@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,9 +13,10 @@ from pyro import poutine
 from torch import Tensor
 
 from ..model.layout import Site
+from ..model.program import Program
 from ..private_api import without_outer_handlers
 from ..pyro_api.guides.base import BaseGuide, outer_shape
-from ..seeding import new_seed
+from ..seeding import new_seed, seeded
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +24,7 @@ class PosteriorGuide:
     """It serves `Predictive`. Draws have no density, so it cannot be trained or scored."""
 
     guide: BaseGuide
-    model: Callable[..., Any]
+    program: Program
     sample: Callable[..., dict[str, Tensor]]
     bank_size: int
 
@@ -36,6 +37,8 @@ class PosteriorGuide:
         with without_outer_handlers():
             draws = self._draw(batch.numel(), new_seed()) if batch.numel() > 1 else self._one_draw()
         sites = [*layout.sites.values(), *self._enumerated_sites(draws, args, kwargs)]
+        if any(site.frames for site in sites) and not self._model_broadcasts:
+            sites = [replace(site, frames=(), event_dim=len(site.shape)) for site in sites]
         frames = {frame.name: frame for site in sites for frame in site.frames}
         plates = {
             name: pyro.plate(name, frame.full_size, dim=frame.dim) for name, frame in frames.items()
@@ -52,6 +55,27 @@ class PosteriorGuide:
                     site.name, dist.Delta(value, event_dim=site.event_dim)
                 )
         return values
+
+    @cached_property
+    def _model_broadcasts(self) -> bool:
+        """Whether the model takes values with leading dimensions of size 1.
+
+        `Predictive` adds those to the sites of a guide that has plates, which `parallel=True`
+        needs. But they break a model that is written for one draw, as with `means[labels]`.
+        """
+        layout = self.guide.layout
+        if layout.calls:  # Finding out would cost a simulator's run.
+            return True
+        with without_outer_handlers(), seeded(0):
+            values = {name: draws[0] for name, draws in self._draw(1, 0).items()}
+            for name, site in layout.sites.items():
+                padding = layout.plate_depth - len(site.shape) + site.event_dim
+                values[name] = values[name].to(site.dtype).reshape((1,) * padding + site.shape)
+            try:
+                poutine.condition(self.program, values)()
+            except IndexError, RuntimeError, ValueError:
+                return False
+        return True
 
     def _draw(self, count: int, seed: int) -> dict[str, Tensor]:
         layout = self.guide.layout
@@ -74,7 +98,9 @@ class PosteriorGuide:
         first = {name: draws[name][0].to(site.dtype) for name, site in layout.sites.items()}
         with without_outer_handlers():
             nodes = (
-                poutine.trace(poutine.condition(self.model, first)).get_trace(*args, **kwargs).nodes
+                poutine.trace(poutine.condition(self.program.model, first))
+                .get_trace(*args, **kwargs)
+                .nodes
             )
         sites = []
         for name in layout.enumerated:

@@ -148,6 +148,19 @@ def test_predictive_draws_the_corrected_answer_and_its_enumerated_sites(parallel
     assert new_rows.shape[-1] == 5 and new_rows.mean() == pytest.approx(2.3 / 3.6, abs=0.06)
 
 
+def test_predictive_serves_a_model_that_is_written_for_one_draw():
+    y = torch.tensor([-9.0, 9.0, 9.0, -9.0, 9.0])
+
+    def model(y):
+        means = pyro.sample("means", dist.Normal(torch.tensor([-8.0, 8.0]), 2.0).to_event(1))
+        with pyro.plate("rows", 5):
+            z = pyro.sample("z", dist.Categorical(torch.ones(2)), infer={"enumerate": "parallel"})
+            pyro.sample("y", dist.Normal(means[z], 0.1), obs=y)
+
+    draws = Predictive(model, guide=fit(model, y).posterior, num_samples=100)(None)
+    assert_close(draws["y"].mean(0).flatten(), y, atol=0.1, rtol=0)
+
+
 def test_an_interrupt_keeps_the_best_answer_so_far(monkeypatch):
     spend, batches = Allowance.spend, iter(range(10**6))
 
