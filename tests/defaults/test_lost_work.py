@@ -74,7 +74,10 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     assert_exact(load("~/fit.npz", model, Simulator(solver)))
 
 
-def test_ctrl_c_keeps_finished_runs_and_those_under_way(tmp_path):
+def test_ctrl_c_keeps_finished_runs_and_those_under_way(tmp_path, request):
+    # A process that is started in the background ignores this signal.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     main = threading.main_thread().ident
 
     def interrupt(call):
