@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -24,9 +24,11 @@ class PosteriorGuide:
     """It serves `Predictive`. Draws have no density, so it cannot be trained or scored."""
 
     guide: BaseGuide
-    program: Program
+    model: Callable[..., Any]
     sample: Callable[..., dict[str, Tensor]]
     bank_size: int
+    _broadcasts: dict[tuple[Any, ...], bool] = field(default_factory=dict)
+    """What `_model_broadcasts` has found, for each set of arguments."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         layout = self.guide.layout
@@ -37,7 +39,7 @@ class PosteriorGuide:
         with without_outer_handlers():
             draws = self._draw(batch.numel(), new_seed()) if batch.numel() > 1 else self._one_draw()
         sites = [*layout.sites.values(), *self._enumerated_sites(draws, args, kwargs)]
-        if any(site.frames for site in sites) and not self._model_broadcasts:
+        if any(site.frames for site in sites) and not self._model_broadcasts(args, kwargs):
             sites = [replace(site, frames=(), event_dim=len(site.shape)) for site in sites]
         frames = {frame.name: frame for site in sites for frame in site.frames}
         plates = {
@@ -56,23 +58,28 @@ class PosteriorGuide:
                 )
         return values
 
-    @cached_property
-    def _model_broadcasts(self) -> bool:
+    def _model_broadcasts(self, args: Any, kwargs: Any) -> bool:
         """Whether the model takes values with leading dimensions of size 1.
 
         `Predictive` adds those to the sites of a guide that has plates, which `parallel=True`
         needs. But they break a model that is written for one draw, as with `means[labels]`.
         """
-        layout = self.guide.layout
-        if layout.calls:  # Finding out would cost a simulator's run.
+        if self.guide.layout.calls:  # Finding out would cost a simulator's run.
             return True
+        program = Program(self.model, args, kwargs)
+        if (key := tuple(program.signature)) not in self._broadcasts:
+            self._broadcasts[key] = self._runs_on_padded_values(program)
+        return self._broadcasts[key]
+
+    def _runs_on_padded_values(self, program: Program) -> bool:
+        layout = self.guide.layout
         with without_outer_handlers(), seeded(0):
             values = {name: draws[0] for name, draws in self._draw(1, 0).items()}
             for name, site in layout.sites.items():
-                padding = layout.plate_depth - len(site.shape) + site.event_dim
+                padding = layout.plate_depth - len(site.batch_shape)
                 values[name] = values[name].to(site.dtype).reshape((1,) * padding + site.shape)
             try:
-                poutine.condition(self.program, values)()
+                poutine.condition(program, values)()
             except IndexError, RuntimeError, ValueError:
                 return False
         return True
@@ -98,9 +105,7 @@ class PosteriorGuide:
         first = {name: draws[name][0].to(site.dtype) for name, site in layout.sites.items()}
         with without_outer_handlers():
             nodes = (
-                poutine.trace(poutine.condition(self.program.model, first))
-                .get_trace(*args, **kwargs)
-                .nodes
+                poutine.trace(poutine.condition(self.model, first)).get_trace(*args, **kwargs).nodes
             )
         sites = []
         for name in layout.enumerated:

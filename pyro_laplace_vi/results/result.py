@@ -79,8 +79,8 @@ class Result:
         """The final answer as a guide for `Predictive`, with its enumerated sites."""
         layout = self._layout
         width = layout.dim + sum(layout.derived[name].numel() for name in layout.enumerated)
-        program = self._model.joint.program
-        return PosteriorGuide(self._guide, program, self.sample, self._usual_count(width))
+        model = self._model.joint.program.model
+        return PosteriorGuide(self._guide, model, self.sample, self._usual_count(width))
 
     @property
     def converged(self) -> bool:

@@ -161,6 +161,19 @@ def test_predictive_serves_a_model_that_is_written_for_one_draw():
     assert_close(draws["y"].mean(0).flatten(), y, atol=0.1, rtol=0)
 
 
+def test_parallel_prediction_does_not_depend_on_the_form_of_the_training_data():
+    def model(x, y=None):
+        slopes = pyro.sample("slopes", dist.Normal(0.0, 5.0).expand([2]).to_event(1))
+        with pyro.plate("rows", len(x)):
+            level = pyro.sample("level", dist.Normal(x @ torch.ones(2), 0.1))
+            pyro.sample("y", dist.Normal(level + (slopes * x).sum(-1), 0.1), obs=y)
+
+    x = torch.randn(30, 2)
+    result = fit(model, x.double(), 3 * x[:, 0].double())
+    draws = Predictive(model, guide=result.posterior, num_samples=200, parallel=True)(x)
+    assert_close(draws["y"].mean(0).float(), 3 * x[:, 0], atol=0.1, rtol=0)
+
+
 def test_an_interrupt_keeps_the_best_answer_so_far(monkeypatch):
     spend, batches = Allowance.spend, iter(range(10**6))
 
