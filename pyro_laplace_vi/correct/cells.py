@@ -47,9 +47,15 @@ class Restricted(Density):
     def traced(self, x: Tensor) -> Tensor:
         return self._inside(x, self.inner.traced(x))
 
+    def log_joint(self, x: Tensor) -> Tensor:
+        return self._inside(x, self.inner.log_joint(x))
+
     def evaluate(self, x: Tensor, weights: Tensor | None = None) -> Evaluation:
         found = self.inner.evaluate(x, weights)
         return found._replace(values=self._inside(x, found.values))
+
+    def gradients(self, x: Tensor) -> Tensor:
+        return self.inner.gradients(x)
 
     def _inside(self, x: Tensor, values: Tensor) -> Tensor:
         is_inside = (x[:, self.coordinates] @ self.cell.normals.T < self.cell.offsets).all(1)

@@ -62,10 +62,12 @@ class Kernel(NamedTuple):
         chances = torch.empty_like(start.values).exponential_()
         steps = (step_size * chances ** (1 / STEP_SHAPE) / self._stiffness(start))[:, None]
 
-        end, momentum = start, first.addcmul(start.gradients, steps, value=-0.5)
-        for _ in range(num_steps):
-            momentum = momentum.addcmul(end.gradients, steps)
-            end = State.at(density, end.x.addcmul(metric.velocity(momentum), steps))
+        momentum = first.addcmul(start.gradients, steps, value=0.5)
+        x = start.x.addcmul(metric.velocity(momentum), steps)
+        for _ in range(num_steps - 1):
+            momentum = momentum.addcmul(density.gradients(x), steps)
+            x = x.addcmul(metric.velocity(momentum), steps)
+        end = State.at(density, x)
         last = momentum.addcmul(end.gradients, steps, value=0.5)
 
         heating = (metric.squared_length(last) - metric.squared_length(first)) / 2

@@ -5,6 +5,7 @@ is exact for a Gaussian posterior whatever the draws follow, so the chains need 
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -27,7 +28,16 @@ class Metric:
     variances: Tensor
 
     def velocity(self, momentum: Tensor) -> Tensor:
+        if self._inverse is not None:
+            return momentum @ self._inverse
         return self._power(momentum * self.scales, 1.0) * self.scales
+
+    @cached_property
+    def _inverse(self) -> Tensor | None:
+        """The whole matrix, if one product with it costs less than two with the basis."""
+        if 2 * self.basis.shape[1] <= len(self.scales):
+            return None
+        return self._power(self.scales.diag(), 1.0) * self.scales
 
     def squared_length(self, momentum: Tensor) -> Tensor:
         return (momentum * self.velocity(momentum)).sum(-1)

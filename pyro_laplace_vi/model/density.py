@@ -111,6 +111,10 @@ class Density(ABC):
         with torch.enable_grad():
             return self._in_chunks(on, x, self.layout.dim)
 
+    def gradients(self, x: Tensor) -> Tensor:
+        """Finite gradients alone, which may cost less. Where there is no density, any will do."""
+        return self.evaluate(x).gradients
+
     def linearised(self, x: Tensor) -> Tensor:
         """The same as `traced`, with a graph that may be right only to first order."""
         if self.params or not (x.requires_grad and torch.is_grad_enabled()):

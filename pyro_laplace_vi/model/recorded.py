@@ -73,6 +73,15 @@ class Recorded(Joint):
         found = self._run(self.function, x, graph=torch.is_grad_enabled())
         return self.plain.traced(x) if found is None else found[0]
 
+    def gradients(self, x: Tensor) -> Tensor:
+        both = self._derivatives.get("gradient")
+        if isinstance(both, RecordedFunction):
+            with suppress(*NUMERICAL_ERRORS):
+                parts = [self._run(both.without_first, rows) for rows in x.split(self.plan.chunk)]
+                if all(parts):
+                    return torch.cat([part[0] for part in parts if part]).nan_to_num_(0.0, 0.0, 0.0)
+        return super().gradients(x)
+
     def block_derivatives(self, x: Tensor, index: Tensor) -> Sequence[Tensor]:
         function = self._recording(index, partial(block_derivatives, index=index, graph=False))
         return self._run(function, x) or super().block_derivatives(x, index)

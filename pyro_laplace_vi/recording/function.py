@@ -1,6 +1,7 @@
 """A recorded function of one point, for batches of points and for its derivatives."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 from torch import Tensor
 
@@ -17,6 +18,11 @@ class RecordedFunction:
 
     def __call__(self, x: Tensor, *others: Tensor) -> list[Tensor]:
         return [part.movedim(-1, 0) for part in self.tape(len(x), x.T.contiguous(), *others)]
+
+    @cached_property
+    def without_first(self) -> RecordedFunction:
+        """The other outputs, with none of the work that only the first needs."""
+        return RecordedFunction(self.graph._replace(outputs=self.graph.outputs[1:]))
 
     def derived(
         self, derive: Callable[[Tensor, Tensor], Sequence[Tensor]], point: Tensor, *others: Tensor

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -85,6 +85,14 @@ def nodes_in(args: Sequence[Any]) -> list[Node]:
 
 def shape_of(value: Any) -> tuple[int, ...]:
     return tuple(getattr(value, "shape", ()))
+
+
+@cache
+def is_elementwise(op: Any) -> bool:
+    if not hasattr(op, "overloadpacket"):
+        return False
+    name = op.overloadpacket.__name__
+    return torch.Tag.pointwise in op.tags or name in ("_to_copy", "masked_fill", "detach")
 
 
 def elementwise_node(op: Any, *args: Any, **kwargs: Any) -> Any:

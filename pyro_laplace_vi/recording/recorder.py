@@ -14,6 +14,7 @@ from ..private_api import DispatchMode, aten, base_of, schema_of
 from .graph import INDEX, INDEX_SELECT, SUM, Graph, Node, nodes_in, require_branch, reshaped
 from .repeats import without_repeats
 from .rewrites import simplified
+from .sums import total
 
 # These take only a shape and a dtype from their operand.
 _FACTORIES = {
@@ -120,8 +121,8 @@ class _Recorder(DispatchMode):
             whole = Node(traits.functional, operands, kwargs=kwargs)
             for index, part in enumerate(result):
                 self._bind(part, Node(operator.getitem, (whole, index), part.shape))
-        elif op is SUM and not self.opens_sums:
-            self._bind(result, Node(op, operands, (), kwargs))
+        elif op is SUM and not self.opens_sums and result.dtype == args[0].dtype == torch.float64:
+            self._bind(result, total(operands[0], result.new_ones(()).expand(args[0].shape), 0))
         else:
             value = simplified(traits.functional, operands, kwargs, args, result, self.is_final)
             if writes and torch.Tag.inplace_view not in op.tags:

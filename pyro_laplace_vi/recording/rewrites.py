@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -23,6 +22,7 @@ from .graph import (
     SUM,
     Node,
     elementwise_node,
+    is_elementwise,
     reshaped,
     shape_of,
 )
@@ -30,12 +30,6 @@ from .sums import total
 
 _RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "clone"}
 _NEUTRAL = {ADD: 0, SUB: 0, MUL: 1, DIV: 1, POW: 1, aten("mul.Scalar"): 1, aten("div.Scalar"): 1}
-
-
-@cache
-def is_elementwise(op: Any) -> bool:
-    name = op.overloadpacket.__name__
-    return torch.Tag.pointwise in op.tags or name in ("_to_copy", "masked_fill", "detach")
 
 
 def simplified(

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .distinct_rows import on_distinct_rows
 from .graph import (
     ADD,
     DIV,
@@ -44,6 +45,7 @@ def total(value: Any, weights: Tensor, depth: int = MAX_DEPTH) -> Any:
         opened = _opened(value, weights, partial(total, depth=depth - 1))
         if opened is not None:
             return opened
+    value, weights = on_distinct_rows(value, weights)
     first = weights.flatten()[:1].sum()
     if not weights.eq(first).all():
         return Node(DOT, (reshaped(value, [value.size]), weights.flatten()))

@@ -19,9 +19,20 @@ from torch import Tensor
 
 from .. import budget
 from ..private_api import aten
-from .graph import ADD, DOT, INDEX_SELECT, MUL, SUB, SUM, Graph, Node, elementwise_node, reshaped
+from .graph import (
+    ADD,
+    DOT,
+    INDEX_SELECT,
+    MUL,
+    SUB,
+    SUM,
+    Graph,
+    Node,
+    elementwise_node,
+    is_elementwise,
+    reshaped,
+)
 from .linear_maps import LinearMaps, broadcast_index, name_of, operands_of, selection
-from .rewrites import is_elementwise
 
 # Each predictor of a term takes one more pass back through the function.
 MAX_PREDICTORS = 16

@@ -23,10 +23,10 @@ from .graph import (
     Graph,
     Node,
     flat_call,
+    is_elementwise,
     require_branch,
     shape_of,
 )
-from .rewrites import is_elementwise
 
 # These work along the dimensions that they are given, and leave any others alone.
 _ALONG_DIMS = {

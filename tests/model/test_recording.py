@@ -74,6 +74,14 @@ def logistic():
     observe(dist.Bernoulli(logits=X.float() @ normal("b", 3)), (Y > 0).float())
 
 
+def categorical():
+    """1,200 rows, of which at most 60 differ in their predictors."""
+    group, kind, dose = (part.repeat(4) for part in (GROUP, KIND, GROUP % 2 + 0.5))
+    design = torch.stack([dose, kind.double()], 1)
+    logits = design @ normal("b", 2) + normal("slope", 20)[group] * dose + normal("kind", 3)[kind]
+    pyro.sample("y", dist.Bernoulli(logits=logits).to_event(1), obs=(Y > 0).double().repeat(4))
+
+
 def filled_in_place():
     rate, path = normal("rate"), torch.zeros(6, 2)
     first = path[0]
@@ -146,6 +154,7 @@ def filtered():
 
 
 MODELS = [
+    categorical,
     *(weighted_groups, table, poisson, logistic, filled_in_place, masked, missing, enumerated),
     *(minibatch, with_params, partly_impossible, partly_singular, validated_outside, fed_by_a_loop),
     *(beta_binomial, test_laplace.counts, test_nested.centred),
@@ -172,6 +181,8 @@ def test_a_replay_gives_the_models_values_and_gradients(model, seed, count, spre
         for _ in range(12):  # The last calls replay the gradient too.
             found = replayed.evaluate(x)
         assert_close(found, plain.evaluate(x))
+        has_density = found.values.isfinite()
+        assert_close(replayed.gradients(x)[has_density], found.gradients[has_density])
 
 
 @pytest.mark.parametrize("model", [weighted_groups, table, poisson, test_nested.centred])
@@ -343,3 +354,8 @@ def test_quadrature_over_predictors_gives_the_exact_elbo(family):
     elbo, gradient, _ = exact.local_derivatives(q, 1.0)
     assert estimate.elbo == pytest.approx(elbo - exact.DIM * LOG_2PI / 2)
     assert_close(estimate.gradient, gradient)
+
+
+def test_rows_that_repeat_are_computed_once():
+    graph = recorded(make_target(categorical)).function.graph
+    assert max(node.size for node in graph.nodes()) == 60
