@@ -1,11 +1,10 @@
 """A field whose coordinates can be put in a row, so that each touches only near ones."""
 
-import numpy as np
 import scipy
 import torch
 from torch import Tensor
 
-from .field import Factor, Pattern
+from .field import Factor, Pattern, take
 
 
 class Banded:
@@ -13,9 +12,8 @@ class Banded:
 
     def __init__(self, pattern: Pattern) -> None:
         size, rows, cols = pattern
-        graph = scipy.sparse.csr_matrix((np.ones(len(rows)), (rows, cols)), (size, size))
         self.order = torch.as_tensor(
-            scipy.sparse.csgraph.reverse_cuthill_mckee(graph).copy()
+            scipy.sparse.csgraph.reverse_cuthill_mckee(pattern.graph).copy()
         ).long()
         self.ranks = self.order.argsort()
         first, second = self.ranks[rows], self.ranks[cols]
@@ -25,8 +23,7 @@ class Banded:
 
     @property
     def description(self) -> str:
-        names = {0: "independent values", 1: "a chain"}
-        return names.get(self.width, f"a band of width {self.width:,}")
+        return "a chain" if self.width == 1 else f"a band of width {self.width:,}"
 
     def factorise(self, entries: Tensor) -> tuple[Factor, Tensor]:
         bands = entries.new_zeros(len(entries), self.size * (self.width + 1))
@@ -37,16 +34,14 @@ class Banded:
         return [bands], bands[..., 0].log().sum(1).where(torch.tensor(failed) == 0, torch.nan)
 
     def solve(self, factor: Factor, gradients: Tensor) -> Tensor:
-        return _solved_in_place(factor[0], gradients.index_select(-1, self.order), "N")
+        return _solved_in_place(factor[0], take(gradients, self.order), "N")
 
     def solve_transposed(self, factor: Factor, z: Tensor) -> Tensor:
         copy = z.clone(memory_format=torch.contiguous_format)
-        return _solved_in_place(factor[0], copy, "T").index_select(-1, self.ranks)
+        return take(_solved_in_place(factor[0], copy, "T"), self.ranks)
 
 
 def _solved_in_place(bands: Tensor, vectors: Tensor, transposed: str) -> Tensor:
-    if bands.shape[-1] == 1:
-        return vectors / bands.mT
     for band, rows in zip(bands.numpy(), vectors.numpy()):
         scipy.linalg.lapack.dtbtrs(band.T, rows.T, uplo="L", trans=transposed, overwrite_b=1)
     return vectors

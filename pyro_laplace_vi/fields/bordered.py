@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .dense import cholesky
-from .field import Factor, Field, Pattern
+from .field import Factor, Field, Pattern, take
 
 
 class Bordered:
@@ -31,9 +31,9 @@ class Bordered:
         self.description = f"{self.inner.description}, with {self.width:,} shared by many"
 
     def factorise(self, entries: Tensor) -> tuple[Factor, Tensor]:
-        inner, log_det = self.inner.factorise(entries[:, self.entries])
+        inner, log_det = self.inner.factorise(take(entries, self.entries))
         rows = entries.new_zeros(len(entries), self.width * self.size)
-        rows = rows.index_copy_(1, self.places, entries[:, self.border])
+        rows = rows.index_copy_(1, self.places, take(entries, self.border))
         links, corner = rows.view(-1, self.width, self.size).tensor_split([-self.width], -1)
         links = self.inner.solve(inner, links)
         root, own_log_det = cholesky(corner - links @ links.mT)
@@ -41,7 +41,7 @@ class Bordered:
 
     def solve(self, factor: Factor, gradients: Tensor) -> Tensor:
         links, root, *inner = factor
-        first, last = gradients[..., self.order].tensor_split([-self.width], -1)
+        first, last = take(gradients, self.order).tensor_split([-self.width], -1)
         first = self.inner.solve(inner, first)
         last = torch.linalg.solve_triangular(root, (last - first @ links.mT).mT, upper=False).mT
         return torch.cat([first, last], -1)
@@ -50,4 +50,4 @@ class Bordered:
         (links, root, *inner), (first, last) = factor, z.tensor_split([-self.width], -1)
         last = torch.linalg.solve_triangular(root.mT, last.mT, upper=True).mT
         first = self.inner.solve_transposed(inner, first - last @ links)
-        return torch.cat([first, last], -1)[..., self.ranks]
+        return take(torch.cat([first, last], -1), self.ranks)

@@ -6,6 +6,7 @@ import numpy as np
 
 from .. import budget
 from .banded import Banded
+from .block_diagonal import BlockDiagonal
 from .bordered import Bordered
 from .crossed import Crossed
 from .dense import Dense
@@ -21,8 +22,8 @@ MAX_DENSITY = 0.1
 def choose_field(pattern: Pattern, sites: Indices) -> Field:
     """:param sites: The number of each coordinate's site, as a factor's level is one site."""
     size, degrees = pattern.size, np.diff(pattern.incidence.indptr)
-    if len(pattern.rows) == size:
-        return Banded(pattern)
+    if blocks := BlockDiagonal.of(pattern):
+        return blocks
     if size <= SMALL:
         return Dense(pattern)
     # Minimum-degree orderings also put rows aside from 10 sqrt(n) entries on.
@@ -33,6 +34,8 @@ def choose_field(pattern: Pattern, sites: Indices) -> Field:
     is_narrow = band.width**2 < size / 4
     is_level = sites == _largest_independent_site(pattern, sites)
     has_level = is_level.sum() > size / 3 and (degrees[is_level] ** 2.0).sum() < budget.MEMORY
+    if has_level and degrees[is_level].mean() - 1 > MAX_DENSITY * (~is_level).sum() > 0:
+        return Bordered(pattern, ~is_level, partial(choose_field, sites=sites[is_level]))
     if has_level and not is_narrow:
         return Crossed(pattern, is_level, partial(choose_field, sites=sites[~is_level]))
     if is_hub.any():

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .field import Factor, Field, Pattern, pairs_by_row
+from .field import Factor, Field, Pattern, pairs_by_row, take
 
 
 class Crossed:
@@ -41,25 +41,27 @@ class Crossed:
         self.description = f"{len(self.level):,} independent values tied to {self.rest.description}"
 
     def factorise(self, entries: Tensor) -> tuple[Factor, Tensor]:
-        roots = entries[:, self.diagonal].sqrt()
-        links = entries[:, self.links] / roots[:, self.own]
+        roots = take(entries, self.diagonal).sqrt()
+        links = take(entries, self.links) / take(roots, self.own)
         filled = entries.new_zeros(len(entries), self.num_filled)
         own_places, fill_places = self.places.tensor_split([len(self.entries)])
-        filled[:, own_places] = entries[:, self.entries]
+        filled[:, own_places] = take(entries, self.entries)
         for row, link in zip(filled, links):  # The pairs may be too many to hold for a whole batch.
-            row.index_add_(0, fill_places, link[self.left].mul_(link[self.right]), alpha=-1)
+            row.index_add_(
+                0, fill_places, take(link, self.left).mul_(take(link, self.right)), alpha=-1
+            )
         rest, log_det = self.rest.factorise(filled)
         return [roots[:, None], links[:, None], *rest], log_det + roots.log().sum(1)
 
     def solve(self, factor: Factor, gradients: Tensor) -> Tensor:
         roots, links, *rest = factor
-        first = gradients[..., self.level] / roots
-        passed = links * first[..., self.own]
-        left = gradients[..., self.others].index_add_(-1, self.other, passed, alpha=-1)
+        first = take(gradients, self.level) / roots
+        passed = links * take(first, self.own)
+        left = take(gradients, self.others).index_add_(-1, self.other, passed, alpha=-1)
         return torch.cat([first, self.rest.solve(rest, left)], -1)
 
     def solve_transposed(self, factor: Factor, z: Tensor) -> Tensor:
         (roots, links, *rest), (first, last) = factor, z.tensor_split([len(self.level)], -1)
         last = self.rest.solve_transposed(rest, last)
-        first = first.index_add(-1, self.own, links * last[..., self.other], alpha=-1) / roots
-        return torch.cat([first, last], -1)[..., self.ranks]
+        first = first.index_add(-1, self.own, links * take(last, self.other), alpha=-1) / roots
+        return take(torch.cat([first, last], -1), self.ranks)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .choice import choose_field
-from .field import Factor, Field, Indices, Pattern
+from .field import Factor, Field, Indices, Pattern, take
 from .low_rank import LowRank
 
 # The shares of each row's absolute sum that are added to its diagonal, until a matrix factorises.
@@ -52,5 +52,5 @@ class Structure:
         rows, cols = map(torch.as_tensor, self.pattern[1:])
         entries, weights = entries.tensor_split([len(rows)], 1)
         product = vectors @ self.dense_rows.T * weights @ self.dense_rows
-        product.index_add_(1, rows, entries * vectors[:, cols])
-        return product.index_add_(1, cols, entries * vectors[:, rows] * (rows != cols))
+        product.index_add_(1, rows, entries * take(vectors, cols))
+        return product.index_add_(1, cols, entries * take(vectors, rows) * (rows != cols))

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from pyro_laplace_vi.fields.banded import Banded
+from pyro_laplace_vi.fields.block_diagonal import BlockDiagonal
 from pyro_laplace_vi.fields.bordered import Bordered
 from pyro_laplace_vi.fields.choice import choose_field
 from pyro_laplace_vi.fields.crossed import Crossed
@@ -22,6 +23,7 @@ KINDS = {
     "dense": Dense,
     "banded": Banded,
     "general": GeneralSparse,
+    "blocks": lambda pattern: BlockDiagonal(pattern, np.zeros(SIZE, int)),
     "crossed": partial(Crossed, is_level=IS_LEVEL, choose=Dense),
     "crossed with a graph": partial(Crossed, is_level=IS_LEVEL, choose=GeneralSparse),
     "bordered": partial(Bordered, is_border=IS_BORDER, choose=Banded),
@@ -78,6 +80,15 @@ class TestEveryKind:
         field.factorise(2 * entries)
         assert_close(field.solve_transposed(factor, z[1:]), before[1:])
         assert entries.equal(given) and z.equal(kept)
+
+
+@pytest.mark.parametrize("width", [1, 2, 5])
+def test_scattered_groups_of_one_size_are_blocks(width):
+    groups = np.random.default_rng(0).permutation(SIZE) // width
+    pattern = Pattern.covering(SIZE, *np.nonzero(groups[:, None] == groups))[0]
+    field, entries = choose_field(pattern, groups), random_entries(pattern)
+    assert isinstance(field, BlockDiagonal) and field.width == width
+    assert_factorises(field, entries, dense_twin(pattern, entries))
 
 
 def test_dense_rows_add_their_outer_products():

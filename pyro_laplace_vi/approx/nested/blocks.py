@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...errors import ModelError
+from ...fields.field import take
 from ...gaussian.arrowhead import times
 from ...gaussian.differences import differences
 from ...model.density import Density
@@ -41,11 +42,11 @@ class Blocks:
         return torch.cat([self.globals, self.index.flatten()]).argsort()
 
     def split(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return x[..., self.globals], x[..., self.index]
+        return take(x, self.globals), take(x, self.index.flatten()).unflatten(-1, self.index.shape)
 
     def join(self, globals_: Tensor, locals_: Tensor) -> Tensor:
         parts = [globals_.expand(*locals_.shape[:-2], -1), locals_.flatten(-2)]
-        return torch.cat(parts, -1)[..., self._order]
+        return take(torch.cat(parts, -1), self._order)
 
     def site_names(self, layout: Layout) -> list[str]:
         """The site at each position of a block."""
