@@ -160,7 +160,7 @@ def _analyse_and_optimise(
 
 def _wrap(optimisation: Optimisation, ending: Ending, seed: int, has_moved: bool) -> Result:
     problem, history = optimisation.problem, optimisation.history
-    (guide, joint, choice, _), ledger, last = problem.analysis, history.ledger, history.last
+    (guide, joint, choice, *_), ledger, last = problem.analysis, history.ledger, history.last
     posterior, misfit, description = last.posterior, False, None
     if ending.status is not Status.INTERRUPTED:
         with suppress(KeyboardInterrupt, OutOfRuns), threads_for(joint):

@@ -32,6 +32,8 @@ class Analysis(NamedTuple):
     """Why this guide."""
     is_smooth: bool
     """Whether the model's gradients may be trusted for the search for a start."""
+    is_funnel: bool
+    """Whether that search would lead down a funnel, so that the guide's own start is better."""
 
 
 def analyse(program: Program, guide: BaseGuide | None, *, nesting: Nest) -> Analysis:
@@ -44,9 +46,9 @@ def analyse(program: Program, guide: BaseGuide | None, *, nesting: Nest) -> Anal
         except OutOfRuns:
             raise SimulatorError("max_runs is too small even to set the model up.") from None
     joint = recorded(joint)
-    reason, is_smooth = "as given", _is_smooth(joint, start)
+    reason, is_smooth, is_funnel = "as given", _is_smooth(joint, start), False
     if guide is None:
-        guide, reason = choose(joint, start, nesting if is_smooth else Nest.NOTHING)
+        guide, reason, is_funnel = choose(joint, start, nesting if is_smooth else Nest.NOTHING)
     guide.data.use(joint)
     if guide.prototype_trace is None:
         # A fit must not depend on what an earlier guide of the same name left in the store.
@@ -61,7 +63,7 @@ def analyse(program: Program, guide: BaseGuide | None, *, nesting: Nest) -> Anal
     reason = f"{type(guide).__name__}, {reason}."
     for plate, rows in joint.given_rows.items():
         reason += f" Plate {plate!r} has only its {len(rows):,} given rows, scaled up as in Pyro."
-    return Analysis(guide, joint, reason, is_smooth)
+    return Analysis(guide, joint, reason, is_smooth, is_funnel)
 
 
 def _is_smooth(joint: Joint, start: Tensor) -> bool:

@@ -18,6 +18,7 @@ from ..pyro_api.guides.gaussian import MAX_DENSE_DIM, AutoFullCovariance, AutoMe
 from ..pyro_api.guides.kept_blocks import KeptBlocks
 from ..pyro_api.guides.kept_field import KeptField
 from ..pyro_api.guides.nested import AutoNestedLaplace
+from ..seeding import seeded
 from ..simulators.ledger import OutOfRuns
 
 # Independent coordinates get a diagonal covariance from this many on.
@@ -25,6 +26,8 @@ MIN_DIAGONAL_DIM = 100
 # Up to this size, a dense guide and plain chains cost less than locals that are hard to solve for.
 MAX_CHEAP_DENSE_DIM = 512
 MAX_LISTED = 8
+# Log scales and slopes that vary by this much keep a product near its value at the centre.
+START_SD = 0.3
 
 
 class Nest(IntEnum):
@@ -38,6 +41,8 @@ class Nest(IntEnum):
 class Choice(NamedTuple):
     guide: BaseGuide
     reason: str
+    is_funnel: bool = False
+    """Whether a climb from the guide's start would lead down a funnel, which is slow to leave."""
 
 
 def choose(joint: Joint, start: Tensor, nesting: Nest) -> Choice:
@@ -59,14 +64,13 @@ def _for_field(joint: Joint, start: Tensor, blocks: Blocks | None) -> Choice | N
     blocks = blocks if blocks and _hold_most(blocks) else None
     if (hierarchy := find_hierarchy(joint, start, blocks)) is None:
         return None
-    is_crossed = blocks is not None and len(blocks.globals) > MAX_GLOBALS
-    if hierarchy.is_bilinear and not (is_crossed and joint.layout.dim <= MAX_CHEAP_DENSE_DIM):
-        return None
+    if hierarchy.is_bilinear:
+        is_crossed = blocks is not None and len(blocks.globals) > MAX_GLOBALS
+        is_small = joint.layout.dim <= MAX_CHEAP_DENSE_DIM
+        return _for_products(joint, start) if is_crossed and is_small else None
     if (field := field_of(joint, start, hierarchy.local_sites)) is None:
         return None
     solver = FieldConditional(joint, field, start)
-    if hierarchy.is_bilinear:
-        return _dense_from(solver)
     globals_ = start[field.split.globals] * start.new_tensor([[1.0], [0.0]])
     if not any(solver.log_marginal(row, solver.at(row)).isfinite() for row in globals_.split(1)):
         return None  # It has no smooth mode, as under a prior with a kink.
@@ -77,20 +81,18 @@ def _for_field(joint: Joint, start: Tensor, blocks: Blocks | None) -> Choice | N
     return Choice(guide, f"as {_listed(hierarchy.local_sites)} form a field of {shape}")
 
 
-def _dense_from(solver: FieldConditional) -> Choice | None:
-    """Start at the field's Laplace approximation for unit scales.
+def _for_products(joint: Joint, start: Tensor) -> Choice | None:
+    """Start near zero, which is where effects are and where scales are 1.
 
-    The search for a start would lead down the funnel, which takes hundreds of steps to leave.
+    It is not zero itself, where a product has no slope.
     """
-    globals_ = solver.start.new_zeros(1, len(solver.split.globals))
-    if not (found := solver.at(globals_)).is_mode:
+    with seeded(0):
+        loc = START_SD * torch.randn_like(start) / 3
+    if not joint.log_joint(loc[None]).isfinite():
         return None
-    eye = torch.eye(len(solver.index)).to(globals_)
-    roots = solver.join(globals_, solver.field.solve_transposed(found.factor, eye[None])[0])
-    covariance = roots.T @ roots + solver.join(globals_[0] + 0.01, 0 * eye[0]).diag()
-    loc = solver.join(globals_, found.loc)[0]
-    guide = AutoFullCovariance(solver.joint.program.model, init_loc=loc, init_covariance=covariance)
-    return Choice(guide, "as the crossed effects multiply each other")
+    covariance = START_SD**2 * torch.eye(len(loc)).to(loc)
+    guide = AutoFullCovariance(joint.program.model, init_loc=loc, init_covariance=covariance)
+    return Choice(guide, "as the crossed effects multiply each other", is_funnel=True)
 
 
 def _for_blocks(joint: Joint, start: Tensor, blocks: Blocks | None) -> Choice | None:

@@ -67,6 +67,8 @@ def route(problem: Problem) -> Iterator[Report]:
 def _start(problem: Problem, *, gradients: bool) -> Posterior:
     start, joint = problem.start, problem.joint
     current_ledger().limits_evaluations |= not gradients
+    if problem.analysis.is_funnel:
+        return start
     density = start.marginal(joint)
     gradients &= density.has_gradients
     found = find_start(density, start.gaussian, explore=problem.explore, gradients=gradients)
