@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from .. import budget
+from ..approx.emulation import Emulated
 from ..approx.posterior import Posterior
 from ..gaussian.draws import SUMMARY_DRAWS, standard_normal
 from ..gaussian.families import FullGaussian, Gaussian
@@ -97,6 +98,7 @@ class Check:
         count = max(density.plan.affordable(budget.STEP_WORK, 1024), FEWEST_DRAWS)
         if count < FEW_DRAWS and (plain := self._if_plainly_gaussian(posterior, density)):
             return Comparison(posterior, self.joint, plain, plain, self.tolerance, is_plain=True)
+        density = Emulated.if_costly(density, posterior.gaussian, self.tolerance)
         while not (comparison := self._on_new_draws(posterior, density, count)).is_clear:
             most = max(density.plan.affordable(budget.STAGE_WORK, SUMMARY_DRAWS), FEW_DRAWS)
             if count >= most:

@@ -7,6 +7,7 @@ Carlo on the whitened field. Neither needs the derivative of a factor.
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple, TypeGuard
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from ..approx.draws import Draws
 from ..approx.field.posterior import FieldPosterior
+from ..approx.field.rotation import quarter_turn
 from ..approx.mixture import StudentMixture
 from ..approx.posterior import Posterior
 from ..fields.field import Factor
@@ -134,17 +136,7 @@ def _move_globals(
 
 
 def _move_field(posterior: FieldPosterior, chains: Chains, steps: int) -> tuple[Chains, Tensor]:
-    """A quarter period, in which the Gaussian part is followed exactly, as a rotation.
-
-    Only the rest of the force adds to the error in the energy, which is the second result.
-    """
-    angle, first = math.pi / 2 / steps, torch.randn_like(chains.z)
-    end, momentum = chains, first
-    for _ in range(steps):
-        momentum = momentum + angle / 2 * (end.gradients + end.z)
-        z = math.cos(angle) * end.z + math.sin(angle) * momentum
-        momentum = math.cos(angle) * momentum - math.sin(angle) * end.z
-        end = _moved(posterior, end, z)
-        momentum = momentum + angle / 2 * (end.gradients + end.z)
-    error = (momentum.square() - first.square()).sum(1) / 2 + chains.values - end.values
+    """The second result is the error in the energy."""
+    momentum = torch.randn_like(chains.z)
+    end, error = quarter_turn(chains, partial(_moved, posterior, chains), momentum, steps)
     return end.where(torch.rand_like(error).log() < -error, chains), error

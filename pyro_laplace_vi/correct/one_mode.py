@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from ..approx.draws import Draws, final
+from ..approx.emulation import Emulated
 from ..approx.posterior import Posterior
 from ..gaussian.draws import SUMMARY_DRAWS, standard_normal
 from ..gaussian.families import FullGaussian, Gaussian
@@ -39,7 +40,7 @@ def sample_mode(
         for draws in run_field_chains(posterior, own):
             yield draws
     elif posterior.has_true_marginal or not has_chains:
-        marginal = cell.restrict(posterior.marginal(joint))
+        marginal = cell.restrict(Emulated.if_costly(posterior.marginal(joint), q, job.tolerance))
         for draws in importance_sample(marginal, q, job, gives_way=has_chains):
             yield draws
     if not has_chains or (draws and not draws.fault):

@@ -10,6 +10,7 @@ import torch
 from scipy import stats
 from torch.testing import assert_close
 
+from pyro_laplace_vi.approx.emulation import Emulated
 from pyro_laplace_vi.approx.mixture import StudentMixture
 from pyro_laplace_vi.correct.chains import effective_sizes, run_chains
 from pyro_laplace_vi.correct.collapsing import Collapsed
@@ -17,6 +18,7 @@ from pyro_laplace_vi.correct.hmc import Kernel, State
 from pyro_laplace_vi.correct.job import Allowance, Job
 from pyro_laplace_vi.correct.metric import Metric
 from pyro_laplace_vi.correct.noncentring import Noncentring
+from pyro_laplace_vi.gaussian.families import FullGaussian
 from pyro_laplace_vi.model.recorded import recorded
 from tests.models import from_density, make_target
 
@@ -129,3 +131,18 @@ def test_gaussian_sites_are_integrated_out_exactly():
 def test_nothing_else_is_integrated_out(extra):
     density = make_target(from_density(lambda x: -x.square().sum() - extra(x), 2))
     assert Collapsed.of(density, torch.randn(50, 2)) is None
+
+
+@pytest.mark.parametrize("roughness, most", [(0.0, 400), (1.0, 2080)])
+def test_a_density_is_interpolated_only_if_it_is_smooth(roughness, most):
+    def log_density(x):
+        return x[..., 0] - x[..., 0].exp() - (x[..., 1] - x[..., 0]).square() / 2
+
+    def rough(x):
+        return log_density(x) + roughness * (300 * x[..., 0]).sin()
+
+    density, q = make_target(from_density(rough, 2)), FullGaussian(torch.zeros(2), torch.eye(2))
+    emulated, x = Emulated(density.layout, density.plan, {}, density, q, 0.05), torch.randn(2048, 2)
+    errors, weights = emulated.log_joint(x) - density.log_joint(x), log_density(x).softmax(0)
+    assert (weights @ errors.square()).sqrt() < 0.05
+    assert most / 8 < sum(len(z) for z, _ in emulated.known) <= most

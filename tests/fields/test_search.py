@@ -1,5 +1,7 @@
 """A field is found in a model as it is written, and its information is that of autograd."""
 
+import math
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -7,8 +9,11 @@ import torch
 from pyro.infer.autoguide import init_to_median
 from torch.testing import assert_close
 
+from pyro_laplace_vi.approx.field.conditional import FieldConditional
 from pyro_laplace_vi.approx.field.search import field_of, find_field
+from pyro_laplace_vi.approx.field.tilt import Tilt
 from pyro_laplace_vi.approx.nested.blocks import find_blocks
+from pyro_laplace_vi.gaussian.families import FullGaussian
 from pyro_laplace_vi.model.inspection import inspect
 from pyro_laplace_vi.model.joint import Joint
 from pyro_laplace_vi.model.program import Program
@@ -146,3 +151,28 @@ def test_a_model_that_another_guide_suits_has_no_field(model):
 def test_a_product_of_fields_has_its_information_too():
     joint, x = examined(bilinear)
     assert_has_the_information_of_autograd(field_of(joint, x, ["people", "slopes"]), joint, x)
+
+
+@pytest.mark.usefixtures("float64")
+def test_the_tilt_is_the_gap_between_laplaces_density_and_quadrature():
+    """The counts are independent given their sd, so each one's integral is a sum over a grid."""
+    counts = COUNTS.repeat(10)
+
+    def model():
+        sd = scale()
+        effects = pyro.sample("effects", dist.Normal(0.0, sd).expand([len(counts)]).to_event(1))
+        pyro.sample("y", dist.Poisson(effects.exp()).to_event(1), obs=counts)
+
+    def gap(log_sd):
+        grid, at = torch.linspace(-8, 8, 1601)[:, None], torch.tensor([[log_sd]])
+        prior = dist.Normal(0.0, at.exp()).log_prob(grid)
+        rows = (prior + dist.Poisson(grid.exp()).log_prob(counts)).logsumexp(0) + math.log(0.01)
+        true = rows.sum() + dist.Normal(0.0, 0.5).log_prob(at)
+        return float(true - solver.log_marginal(at, solver.at(at, gap=1e-12)))
+
+    joint, x = examined(model)
+    solver = FieldConditional(joint, field_of(joint, x, ["effects"]), x)
+    tilt, error = Tilt.around(solver, FullGaussian(torch.tensor([-0.3]), torch.tensor([[0.1]])))
+    slope = (gap(-0.2) - gap(-0.4)) / 2
+    assert abs(0.1 * tilt.slopes - slope) < error + 0.02 < abs(slope)
+    assert abs(tilt.levels.sum() - gap(-0.3)) < 0.5 < abs(gap(-0.3))

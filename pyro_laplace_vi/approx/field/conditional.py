@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import budget
-from ...fields.field import Factor
+from ...fields.field import Factor, take
 from ...gaussian.families import LOG_2PI
 from ...model.joint import Joint
 from ...model.plan import Plan
@@ -95,7 +95,7 @@ class FieldConditional:
 
     def gradients(self, globals_: Tensor, field: Tensor) -> tuple[Tensor, Tensor]:
         values, gradients, _ = self.joint.evaluate(self.join(globals_, field))
-        return values, gradients[:, self.index]
+        return values, take(gradients, self.index)
 
     def offsets(self, factor: Factor, z: Tensor) -> Tensor:
         """One standard normal vector for each factor, as a distance from the mode."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import budget
 from ...model.density import Density
 from .conditional import FieldConditional, Laplace
-from .expansion import Tilt
+from .tilt import Tilt
 
 
 @dataclass(frozen=True, eq=False)

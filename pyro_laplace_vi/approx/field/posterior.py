@@ -21,15 +21,14 @@ from ..nested.table import SPREAD
 from ..posterior import LocalFit
 from ..with_locals import WithLocals
 from .conditional import FieldConditional, Laplace
-from .expansion import Skew, Tilt
 from .marginal import FieldMarginal
 from .search import field_of, is_faithful
+from .skew import Skew
 from .table import FieldTable
+from .tilt import Tilt
 
 # The error in nats that an unfinished solve may leave in the marginal density.
 MAX_SOLVE_ERROR = 0.02
-# What a first-order correction leaves of an error, as long as the field's own error is small.
-SECOND_ORDER_SHARE = 0.25
 MOST_ROWS = 128
 ROUGH_ITERATIONS = 6
 
@@ -40,6 +39,8 @@ class FieldPosterior(WithLocals):
     table: FieldTable | None = None
     conditional: FieldConditional | None = None
     """None where the data are not at hand, and only the table is left."""
+    bias: float | None = None
+    """About how many sds the tilt leaves the globals off, if that has been measured."""
 
     @property
     def solver(self) -> FieldConditional:
@@ -132,15 +133,23 @@ class FieldPosterior(WithLocals):
         return self.draw(self.blocks.join(self.gaussian.whiten(points), noise))
 
     def local_fit(self) -> LocalFit:
-        skew, q = self.skew, self.gaussian
-        moves = (q.factor @ q.pull(self.tilt.slopes) / q.sd).abs().max()
+        skew, bias = self.skew, self.bias
+        if bias is None:
+            bias = self._bias_of_untested_tilt()
         return LocalFit(
             len(skew.shift),
             skew.variance,
-            bias=SECOND_ORDER_SHARE * float(moves),
+            bias=bias,
             shift=skew.error,
             site=self.solver.joint.layout.site_of(skew.worst),
         )
+
+    def _bias_of_untested_tilt(self) -> float:
+        """A tilt that was stored, or never made, is compared with a new one."""
+        if self.solver.is_quadratic:
+            return 0.0
+        tilt, bias = Tilt.around(self.solver, q := self.gaussian)
+        return bias + float(q.pull(tilt.slopes - self.tilt.slopes).abs().max())
 
     # Fitting
 
@@ -170,7 +179,8 @@ class FieldPosterior(WithLocals):
         """With the marginal density corrected, near the Gaussian, for the field's shape."""
         if self.solver.is_quadratic:
             return self
-        return replace(self, tilt=Tilt.around(self.solver, self.gaussian, self.skew.shift))
+        tilt, bias = Tilt.around(self.solver, self.gaussian)
+        return replace(self, tilt=tilt, bias=bias)
 
     def is_differentiable(self, joint: Joint) -> bool:
         """Check again what was assumed at the start, and that the field has a mode all around."""

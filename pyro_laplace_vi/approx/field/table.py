@@ -14,7 +14,7 @@ from ...fields.field import Factor
 from ...fields.structure import Structure
 from ...gaussian.families import FullGaussian, Gaussian
 from ...roms.gp import Regression, regress
-from .expansion import Skew
+from .skew import Skew
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ...approx.family import Family
 from ...approx.field.conditional import FieldConditional
-from ...approx.field.expansion import Tilt
 from ...approx.field.posterior import FieldPosterior
 from ...approx.field.search import site_numbers
 from ...approx.field.table import FieldTable
+from ...approx.field.tilt import Tilt
 from ...approx.nested.blocks import Blocks
 from ...fields.field import Pattern
 from ...fields.structure import Structure
