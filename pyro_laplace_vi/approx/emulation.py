@@ -89,7 +89,7 @@ class Emulated(Density):
 
         ratios = ((top - values) / gaussian_depth(points)).asinh().clamp(max=3)
         regression = regress((points / 2).asinh(), ratios[:, None], near=len(points) // 2)
-        guess = regression((z / 2).asinh())[:, 0].clamp(ratios.min() / 2, 3)
+        guess = regression((z / 2).asinh())[:, 0].clamp(float(ratios.min()) / 2, 3)
         return top - guess.sinh() * gaussian_depth(z)
 
     def _log_weights(self, z: Tensor, values: Tensor) -> Tensor:
