@@ -24,9 +24,13 @@ class Metered:
     seconds: float = 0.0
 
     def __call__(self, *inputs: np.ndarray) -> np.ndarray:
+        return self.other(self.solver, *inputs)
+
+    def other(self, function: Callable[..., np.ndarray], *inputs: np.ndarray) -> np.ndarray:
+        """A call of another function, such as a Jacobian, that counts as a run too."""
         start = time.perf_counter()
         try:
-            return self.solver(*inputs)
+            return function(*inputs)
         finally:
             self.runs += 1
             self.seconds += time.perf_counter() - start

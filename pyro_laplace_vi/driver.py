@@ -39,7 +39,7 @@ from .results.answer import Answer
 from .results.fitted_model import FittedModel
 from .results.result import Result
 from .seeding import PROCESS_LOCK, new_seed, seeded
-from .simulators.ledger import Ledger, OutOfRuns
+from .simulators.ledger import Ledger, OutOfRuns, current_ledger
 from .storage.folder import Folder
 
 # How often a fit may move on to a heavier mode.
@@ -198,7 +198,8 @@ def _correct(result: Result, progress: bool) -> None:
         try:
             with closing(result.correct()) as rounds:
                 for draws in rounds:
-                    bar.set_postfix(method=draws.method, ess=round(draws.ess), refresh=False)
+                    figures = {"method": draws.method, "ess": round(draws.ess)}
+                    bar.set_postfix(current_ledger().figures() | figures, refresh=False)
                     bar.update()
         except KeyboardInterrupt:
             result.status, result.message = Status.INTERRUPTED, EXPLANATIONS[Status.INTERRUPTED]

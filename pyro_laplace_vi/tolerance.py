@@ -11,3 +11,12 @@ WARNING_SHARE = 1.2
 CORRECTION_SHARE = 0.7
 # A correction's draws put the tolerance this many standard errors away, in its worst coordinate.
 STANDARD_ERRORS = 3.2
+
+
+def allowed_rom_error(tolerance: float, dim: int, runs: int) -> float:
+    """The sd in nats by which a ROM may miss the log joint, and move a moment by 0.6 tolerances.
+
+    As in a regression, the worst moment is off by about that sd over the root of the `runs` near
+    by. But the misses can average out over no more patterns than `dim` directions have room for.
+    """
+    return tolerance * min(runs, 9 * dim) ** 0.5 / 2

@@ -5,6 +5,7 @@ import importlib
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
+from functools import partial
 from math import inf, nan
 from pathlib import Path
 
@@ -18,14 +19,18 @@ from benchmarks.output import Record, collect, command_parser, print_table
 from benchmarks.problems.simulator_cases import CASES, Answer
 from benchmarks.run_plots import plot_fits
 from benchmarks.simulator_parts import SLEEP_SECONDS, TRAINING_RUNS, time_regressors, time_workers
+from benchmarks.simulator_reuse import refits, rounds_on_dask
 
 # Each method's module in benchmarks.methods, and the problems that it is given.
 METHODS = {
     PLAIN_FIT: ("ours_black_box", set(CASES)),
-    "pyvbmc": ("pyvbmc_peer", {"warped-sine", "darcy", "lynx-hare"}),
-    "least-squares": ("least_squares_peer", set(CASES) - {"warped-sine-rom"}),
+    "pyvbmc": ("pyvbmc_peer", {"warped-sine", "darcy", "lynx-hare", "curve", "two-modes"}),
+    "least-squares": (
+        "least_squares_peer",
+        {"sine", "warped-sine", "darcy", "lynx-hare", "epidemic", "darcy-30"},
+    ),
 }
-TABLES = ["fits", "workers", "roms"]
+TABLES = ["fits", "refits", "rounds", "workers", "roms"]
 
 
 def main(argv: list[str]) -> None:
@@ -46,10 +51,18 @@ def main(argv: list[str]) -> None:
         fits = collect(_run(options), out / "simulators.json")
         if fits.empty:
             parser.error("none of these methods is run on these problems")
-        title = "Runs, score (KL; on lynx-hare the larger error) and time less the solver's"
+        title = "Runs, score (KL on the sines and the epidemic, else the larger error) and time less the solver's"
         print_table(title, _summarise(fits))
         targets = {name: CASES[name](root).target for name in fits["problem"].unique()}
         plot_fits(fits, targets, out / "simulators.png")
+    for name, measure in {"refits": refits, "rounds": rounds_on_dask}.items():
+        if name in options.tables:
+            table = collect(measure(options.seeds), out / f"simulators_{name}.json")
+            figures = (
+                table.drop(columns="seed").groupby("problem", sort=False).agg(["median", "max"])
+            )
+            figures.columns = [" ".join(reversed(names)) for names in figures.columns]
+            print_table(measure.__doc__, figures.reset_index())
     if "workers" in options.tables:
         table = collect(time_workers(CASES["warped-sine"](root)), out / "simulators_workers.json")
         print_table(f"Warped sine with a solver that sleeps {SLEEP_SECONDS} s, in threads", table)
@@ -77,6 +90,7 @@ def _run(options: argparse.Namespace) -> Iterator[Record]:
                     "runs": runs,
                     "score": score,
                     "met": runs <= case.target.runs and score <= case.target.score,
+                    "warned": bool(answer and answer.warned),
                     "own_seconds": own,
                 }
 
@@ -87,6 +101,8 @@ def _fit(root: Path, name: str, method: str, seed: int) -> tuple[Answer | None, 
     solve = importlib.import_module(f"benchmarks.methods.{METHODS[method][0]}").solve
     case = CASES[name](root)
     solver = Metered(case.solver)
+    if jacobian := case.options.get("jacobian"):
+        case.options["jacobian"] = partial(solver.other, jacobian)
     start = solver.own_clock()
     try:
         with redirect_stdout(sys.stderr):  # Standard output is for the tables.
@@ -103,6 +119,7 @@ def _summarise(fits: pd.DataFrame) -> pd.DataFrame:
         "median score": ("score", "median"),
         "worst score": ("score", "max"),
         "target met": ("met", lambda met: f"{met.sum()}/{len(met)}"),
+        "warned": ("warned", "sum"),
         "own s": ("own_seconds", "median"),
     }
     summary = fits.groupby(["problem", "target", "method"], sort=False).agg(**columns).reset_index()

@@ -73,7 +73,7 @@ def sine(warped: bool) -> Inverse:
     return Inverse(matrix.__matmul__, torch.as_tensor(matrix).__matmul__, y, 0.005, 0.75, 7)
 
 
-def _pressure(xp: Any, theta: Any) -> Any:
+def pressure(xp: Any, theta: Any) -> Any:
     centres = (xp.arange(128, dtype=xp.float64) + 0.5) / 128
     orders = xp.arange(1, len(theta) + 1, dtype=xp.float64)
     modes = 2**0.5 * xp.cos(np.pi * centres[:, None] * orders) / orders
@@ -82,12 +82,18 @@ def _pressure(xp: Any, theta: Any) -> Any:
     return ((flux - centres) * resistance).cumsum(0)[3::8] / 128
 
 
+def pressure_jacobian(theta: np.ndarray) -> np.ndarray:
+    """By complex steps, which stand in for an adjoint and are exact to rounding."""
+    steps = theta + 1e-30j * np.eye(len(theta))
+    return np.column_stack([pressure(np, step).imag for step in steps]) / 1e-30
+
+
 @cache
 def darcy(dim: int = 10) -> Inverse:
     """-(k u')' = 1, with `dim` cosine modes in log k, observed at 16 points."""
-    rng, solver = np.random.default_rng(1), partial(_pressure, np)
+    rng, solver = np.random.default_rng(1), partial(pressure, np)
     y = solver(0.7 * rng.standard_normal(dim)) + 0.002 * rng.standard_normal(16)
-    return Inverse(solver, partial(_pressure, torch), y, 0.002, 1.0, dim)
+    return Inverse(solver, partial(pressure, torch), y, 0.002, 1.0, dim)
 
 
 def _new_cases(xp: Any, theta: Any) -> Any:

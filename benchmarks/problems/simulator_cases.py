@@ -1,15 +1,16 @@
 """The black-box problems as every method sees them, each with its score and its target."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.problems import black_box
+from benchmarks.problems import awkward_solvers, black_box
 from benchmarks.problems.posteriordb import load_reference
 from benchmarks.scores import NUM_DRAWS, draw_errors
 
@@ -20,6 +21,8 @@ class Answer(NamedTuple):
     mean: np.ndarray
     covariance: np.ndarray
     draws: np.ndarray | None = None  # only where it is not Gaussian
+    sites: dict[str, np.ndarray] | None = None  # constrained draws, if the method gives those
+    warned: bool = False
 
 
 class Density(NamedTuple):
@@ -33,7 +36,7 @@ class InverseCase:
 
     problem: black_box.Inverse
     target: Density
-    rom: Callable[[np.ndarray], np.ndarray] | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # those of the Simulator
 
     @property
     def solver(self) -> Callable[..., np.ndarray]:
@@ -63,7 +66,7 @@ class LynxHareCase:
 
     root: Path
     target: Density
-    rom = None
+    options = {}
     solver = staticmethod(black_box.lotka_volterra)
     # The rates' truncated normals are matched on the log scale to first order.
     prior = (
@@ -79,14 +82,43 @@ class LynxHareCase:
         return dict(zip(["theta", "z_init", "sigma"], values)), x.sum(-1)
 
     def score(self, answer: Answer) -> float:
-        mean, covariance, draws = answer
-        if draws is None:
-            draws = np.random.default_rng(0).multivariate_normal(mean, covariance, NUM_DRAWS)
-        reference = load_reference(self.root, "hudson_lynx_hare-lotka_volterra")
-        return max(draw_errors(self.constrain(draws)[0], reference))
+        return _error(self, answer, load_reference(self.root, "hudson_lynx_hare-lotka_volterra"))
 
 
-Case = InverseCase | LynxHareCase
+class DarcyCase(InverseCase):
+    """Scored by the larger of the two errors against a long NUTS run."""
+
+    def score(self, answer: Answer) -> float:
+        return _error(self, answer, awkward_solvers.darcy_truth(self.problem.dim))
+
+
+@dataclass(frozen=True)
+class AwkwardCase:
+    """Scored by the larger of the two errors against a grid."""
+
+    problem: awkward_solvers.Awkward
+    target: Density
+    options = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.problem, name)
+
+    def score(self, answer: Answer) -> float:
+        return _error(self, answer, self.problem.truth())
+
+
+Case = InverseCase | LynxHareCase | AwkwardCase
+
+
+def _error(case: Case, answer: Answer, truth: awkward_solvers.Truth) -> float:
+    draws = answer.draws
+    if draws is None:
+        draws = np.random.default_rng(0).multivariate_normal(*answer[:2], NUM_DRAWS)
+    return max(draw_errors(answer.sites or case.constrain(draws)[0], truth))
+
+
+def _darcy(dim: int, runs: int, _: Path, **options: Any) -> DarcyCase:
+    return DarcyCase(black_box.darcy(dim), Density(runs, 0.2), options)
 
 
 def _too_large(theta: np.ndarray) -> np.ndarray:
@@ -97,10 +129,17 @@ def _too_large(theta: np.ndarray) -> np.ndarray:
 CASES: dict[str, Callable[[Path], Case]] = {
     "sine": lambda _: InverseCase(black_box.sine(False), Density(50, 1e-3)),
     "warped-sine": lambda _: InverseCase(black_box.sine(True), Density(50, 1e-3)),
-    "warped-sine-rom": lambda _: InverseCase(black_box.sine(True), Density(500, 0.05), _too_large),
-    "darcy": lambda _: InverseCase(black_box.darcy(), Density(150, 0.1)),
-    "lynx-hare": lambda root: LynxHareCase(root, Density(600, 0.25)),
+    "warped-sine-rom": lambda _: InverseCase(
+        black_box.sine(True), Density(500, 0.05), {"rom": _too_large}
+    ),
+    "darcy": partial(_darcy, 10, 150),
+    "lynx-hare": lambda root: LynxHareCase(root, Density(300, 0.2)),
     "epidemic": lambda _: InverseCase(black_box.epidemic(), Density(150, 0.05)),
-    # Darcy's target, in proportion to the dimension.
-    "darcy-30": lambda _: InverseCase(black_box.darcy(30), Density(450, 0.3)),
+    "darcy-30": partial(_darcy, 30, 350),
+    "darcy-30-jacobian": partial(_darcy, 30, 100, jacobian=black_box.pressure_jacobian),
+    "curve": lambda _: AwkwardCase(awkward_solvers.curve(), Density(200, 0.2)),
+    "two-modes": lambda _: AwkwardCase(awkward_solvers.two_modes(), Density(300, 0.2)),
+    "noise-0.5": lambda _: AwkwardCase(awkward_solvers.decay(0.5), Density(400, 0.25)),
+    "noise-1": lambda _: AwkwardCase(awkward_solvers.decay(1.0), Density(400, 0.25)),
+    "gillespie": lambda _: AwkwardCase(awkward_solvers.gillespie(), Density(1000, 0.25)),
 }

@@ -10,8 +10,7 @@ from ..gaussian.families import Gaussian
 from ..gaussian.paths import distance, divergence, toward
 from ..infer.estimators.base import standard_error
 from ..infer.modes import SAME_MODE
-from ..roms.surrogate import Surrogate
-from ..tolerance import OPTIMISER_SHARE
+from ..tolerance import OPTIMISER_SHARE, allowed_rom_error
 
 # These are KLs, in units of the squared tolerance. The first is the most that the ROM's error could
 # move the answer, were it all in the worst direction. Below the second, one round is proof enough.
@@ -19,16 +18,28 @@ MAX_ROM_ERROR = 2.5
 EXACT = 0.0025
 # A ROM that has not halved its error in this many rounds is only good as a control variate.
 PATIENCE = 16
+# A draw that is this many nats lower than the ROM says has lost nearly all the mass that it can.
+NO_MASS = 2.0
 
 
 @dataclass(eq=False)
 class LocalSearch:
     q: Gaussian
     """Where the next runs are drawn."""
-    surrogate: Surrogate
     tolerance: float
     radius: float
     """The most KL that one round may move `q`."""
+    rank: int
+    """How many directions the simulators' inputs vary in."""
+    is_inherited: bool = False
+    """Whether its ROM began with the runs of earlier fits."""
+    runs_near: int = 0
+    """How many runs the last ROM had among the draws of the Gaussian."""
+    last_share: float = 1.0
+    """The size of the last batch, in usual batches."""
+    tested_gap: float = 0.0
+    """How far that batch lay from the runs before it."""
+    error_at_noise_test: float = math.inf
     level: float = -math.inf
     """The `level_of` the last accepted batch."""
     success: float = 0.0
@@ -55,14 +66,16 @@ class LocalSearch:
         valid, level = values.isfinite(), level_of(values)
         # The log joint varies by sqrt(d / 2) over even the exact posterior.
         noticeable = spread = math.sqrt(self.q.dim / 2)
-        error = math.inf
+        error = error_in_mass = math.inf
         if valid.sum() > 2:
             spread = max(spread, float(values[valid].std()))
             if predicted is not None:
                 error = float((values - predicted)[valid].std().nan_to_num(math.inf))
+                log_q = self.q.log_density(z)[valid]
+                error_in_mass = _error_in_mass(values[valid] - log_q, predicted[valid] - log_q)
         success = float(valid.double().mean())
         # Where most runs fail, the few others confirm nothing.
-        self.rom_errors.append(min(error if success >= 0.5 else math.inf, 1e150) ** 2 / 2)
+        self.rom_errors.append(min(error_in_mass if success >= 0.5 else math.inf, 1e150) ** 2 / 2)
         is_worse = level < self.level - 3 * noticeable or success <= self.success / 2
         if self.previous is not None and is_worse and error > noticeable:
             self.radius = min(self.radius, divergence(self.q, self.previous)) / 4
@@ -100,23 +113,34 @@ class LocalSearch:
         return len(self.changes) > 2 and self.promise < bar
 
     @property
-    def has_arrived(self) -> bool:
-        """Whether it knows the height of its mode well enough to be compared."""
-        return (
-            len(self.changes) > 1 and self.changes[-1] < self.q.dim / 2 and self.rom_errors[-1] < 8
-        )
-
-    @property
     def has_converged(self) -> bool:
         if not self.rom_errors or self.fraction < 1:
             return False
         unit = self.tolerance**2
         if max(self.rom_errors[-1], self.changes[-1]) < EXACT * unit:
             return True
-        steady = (
-            len(self.rom_errors) > 1 and max(self.distances[-2:]) < OPTIMISER_SHARE * self.tolerance
+        # One batch is enough if it is wide, or if earlier fits have tested the ROM.
+        is_enough = self.last_share >= 2 or (self.is_inherited and len(self.rom_errors) == 1)
+        count = 1 if is_enough else 2
+        bound = self.tolerance * min(OPTIMISER_SHARE * max(self.last_share, 1) ** 0.5, 1)
+        is_steady = (
+            len(self.rom_errors) >= count
+            and math.hypot(*self.distances[-count:]) < bound * count**0.5
         )
-        return steady and sum(self.rom_errors[-2:]) / 2 < MAX_ROM_ERROR * unit
+        most = max(
+            MAX_ROM_ERROR * unit,
+            allowed_rom_error(self.tolerance, self.rank, self.runs_near) ** 2 / 2,
+        )
+        return is_steady and sum(self.rom_errors[-count:]) / count < most
+
+    def is_due_for_a_noise_test(self) -> bool:
+        """Whether the ROM has stopped improving, at an error that has not been tested before."""
+        errors = self.rom_errors[-3:]
+        has_stalled = len(errors) == 3 and errors[0] / 2 < min(errors[1:]) < math.inf
+        has_stalled |= self.is_inherited and len(errors) == 1  # No screen has tested for noise.
+        if is_due := has_stalled and min(errors) < self.error_at_noise_test / 4:
+            self.error_at_noise_test = min(errors)
+        return is_due
 
     @property
     def is_stuck(self) -> bool:
@@ -127,9 +151,19 @@ class LocalSearch:
     def has_ended(self) -> bool:
         return self.has_converged or self.is_stuck
 
-    def repeats(self, other: LocalSearch) -> bool:
-        near = other.q.whiten(self.q.loc).square().mean() < 2
-        return self is other or bool(near and self.promise < other.promise + 3)
+
+def _error_in_mass(true: Tensor, predicted: Tensor) -> float:
+    """The sd of a ROM's error in log ratios. Draws count less where both find little mass."""
+    higher = true.maximum(predicted)
+    weights = (higher - higher.median()).clamp(max=0).softmax(0)
+    return sd_of_misses(true - predicted, weights)
+
+
+def sd_of_misses(misses: Tensor, weights: Tensor) -> float:
+    """`misses` are true log joints less a ROM's, and the weights sum to 1."""
+    values = misses.maximum(misses.median() - NO_MASS)
+    variance = weights @ (values - weights @ values).square() / (1 - weights.square().sum())
+    return float(variance.sqrt().nan_to_num(math.inf))
 
 
 def is_near(q: Gaussian, x: Tensor) -> bool:
@@ -141,16 +175,3 @@ def level_of(values: Tensor) -> float:
     """A batch's typical log joint, less what its failed runs cost."""
     valid = values.isfinite()
     return float(values[valid].median() + valid.double().mean().log()) if valid.any() else -math.inf
-
-
-def survivors(searches: list[LocalSearch], room: int) -> list[LocalSearch]:
-    """The highest search, then those whose ROMs promise most, less any that repeat another.
-
-    Early on, height misleads: a flat curve fits oscillating data better than a mistimed one.
-    """
-    kept = [max(searches, key=lambda local: local.level)]
-    for local in sorted(searches, key=lambda local: -local.promise):
-        hopeless = local.is_hopeless(kept[0].elbo - 3 * local.q.dim**0.5)
-        if not hopeless and not any(local.repeats(other) for other in kept):
-            kept.append(local)
-    return kept[:room]

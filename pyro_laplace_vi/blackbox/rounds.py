@@ -6,6 +6,7 @@ ROM's error on those draws, measured before it has seen them, sizes the region a
 """
 
 import math
+from collections import Counter
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
@@ -17,9 +18,10 @@ from .. import budget
 from ..approx.family import FreeGaussian
 from ..approx.posterior import Posterior
 from ..errors import ModelError
-from ..gaussian.differences import SMALL_STEP, differences
+from ..gaussian.differences import SMALL_STEP
 from ..gaussian.draws import standard_normal
 from ..gaussian.families import Gaussian, diagonal
+from ..gaussian.paths import divergence
 from ..infer.descent import PaidRuns, Report
 from ..infer.estimators.pathwise import PathwiseEstimator
 from ..infer.objective import Objective, State
@@ -30,19 +32,22 @@ from ..infer.stopping import SETTLED
 from ..model.by_differences import ByDifferences
 from ..model.density import Density, assign
 from ..model.gradient_check import has_true_gradients
-from ..model.joint import Joint, Solver
+from ..model.joint import Joint
+from ..roms.calls import Calls
+from ..roms.rom import WIDENING, Focus
 from ..roms.surrogate import Runs, Surrogate
 from ..seeding import new_seed, seeded
-from ..simulators.ledger import OutOfRuns, current_ledger
 from ..tolerance import OPTIMISER_SHARE
 from .local_search import LocalSearch
+from .twins import WIDE_GAP, shows_noise, with_twin
+from .waves import Waves
 
 # Batches are multiples of this, so that 2, 4 or 8 workers all stay busy.
 WORKERS = 8
 MAX_SUBSTEPS = 12
 MAX_STEEPENINGS = 4
-# A run whose log joint is this many times further from the best than is usual counts as failed.
-HOPELESS = 1e6
+# Fewer would not show how much a ROM's error varies.
+FEWEST_POINTS = 4
 
 
 class Rounds:
@@ -50,13 +55,20 @@ class Rounds:
 
     def __init__(self, start: Posterior, joint: Joint, tolerance: float) -> None:
         self.start, self.joint, self.tolerance = start, joint, tolerance
-        self.surrogate = Surrogate(joint)
         self.origin = start.gaussian
-        self.free = _free_coordinates(joint, self.origin)
-        sizes = sum(call.inputs.size for call in joint.layout.calls)
-        self.dim = max(min(int((~self.free).sum()), sizes), 1)
-        """How many directions the simulators' inputs can vary in."""
-        self.batch = whole_batches((self.dim + 2) / 2)
+        self.calls = Calls.of(joint, self.origin)
+        self.surrogate = Surrogate(joint, self.calls.owners)
+        self.dim = max(self.calls.dims)
+        """The most directions that any ROM must cover."""
+        self.has_jacobians = any(simulator.jacobian for simulator in joint.simulators)
+        self.least_batch = self.points_for(0.5, 1)
+        self.batch = max(self.least_batch, _points_for_workers(joint))
+        self.screen_size = self.points_for(3, 6)
+        """Enough points to tell whether a ROM is poor, and not only short of runs."""
+        self.wave_size = self.points_for(5, 10)
+        """Enough to show which outputs it misses, and how their errors go together."""
+        self.is_noisy = False
+        """Whether a solver has been seen to be random or rough."""
         self.seed = new_seed()
         self.has_autograd = True
 
@@ -68,9 +80,28 @@ class Rounds:
             return prior
         return self._substeps(self.joint.prior(), prior, MAX_SUBSTEPS)[0]
 
-    def search_from(self, q: Gaussian, surrogate: Surrogate | None = None) -> LocalSearch:
-        """By default it learns from all the runs."""
-        return LocalSearch(q, surrogate or self.surrogate, self.tolerance, radius=self.dim)
+    def points_for(self, each: float, more: int) -> int:
+        """How many points give every ROM `each` runs for each of its dimensions, and `more`."""
+        counts = [FEWEST_POINTS]
+        for simulator, owner, dim in zip(self.joint.simulators, self.calls.owners, self.calls.dims):
+            # A Jacobian tells as much as a run along each dimension.
+            runs, shares = (
+                each * (2 if simulator.jacobian else dim) + more,
+                self.calls.owners.count(owner),
+            )
+            multiple = WORKERS // (2 if simulator.jacobian else 1) if shares == 1 else 1
+            counts.append(multiple * math.ceil(runs / shares / multiple))
+        return max(counts)
+
+    def search_from(self, q: Gaussian) -> LocalSearch:
+        if self.is_noisy:
+            return self.waves_from(q)
+        # A wide batch gives a ROM that holds further.
+        radius = self.calls.rank * self.batch / self.least_batch
+        return LocalSearch(q, self.tolerance, radius, self.calls.rank)
+
+    def waves_from(self, q: Gaussian) -> Waves:
+        return Waves(q, self.tolerance, math.inf, self.calls.rank)
 
     def check_autograd(self, q: Gaussian) -> None:
         """Find out whether gradients get from the latents into the ROMs, and on to the data."""
@@ -81,53 +112,73 @@ class Rounds:
 
     def is_smooth(self, local: LocalSearch) -> bool:
         """Whether the model around the simulators has no jump, to which substeps are blind."""
-        return has_true_gradients(self._cheap(self.joint.example_solver, local.q), local.q)
+        cheap = self.joint.with_solver(self.joint.example_solver)
+        return has_true_gradients(self._smooth(cheap, local.q), local.q)
 
-    def run(self, x: Tensor) -> tuple[Tensor, Runs, Tensor]:
+    def run(self, x: Tensor, *, jacobians: bool = True) -> tuple[Tensor, Runs, Tensor]:
         """Run as many rows as the budget allows. Returns their log joints, runs and outputs."""
-        count = int(min(len(x), current_ledger().remaining / len(self.joint.layout.calls)))
-        if count < 1:
-            raise OutOfRuns
-        rows, runs = self.surrogate.run(x[:count])
-        values = self.joint.log_joint(rows)
-        # A solver may signal failure by a huge output, which would wreck a ROM.
-        gaps = values.max() - values
-        hopeless = values.isfinite() & (
-            gaps > HOPELESS * (gaps.sort().values[count // 4] + x.shape[1])
-        )
-        runs = [
-            (inputs, outputs.masked_fill(hopeless[:, None], torch.nan)) for inputs, outputs in runs
-        ]
-        self.surrogate.add(runs)
-        return values.masked_fill(hopeless, -torch.inf), runs, rows
+        return self.surrogate.learn_at(x, jacobians=jacobians and not self.is_noisy)
 
-    def advance(self, searches: list[LocalSearch], z: Tensor | None = None) -> None:
-        """One round for each search, all run as one batch."""
-        z = standard_normal(self.batch, self.origin.loc) if z is None else z
-        x = torch.cat([local.q.unwhiten(z) for local in searches])
-        values, runs, rows = self.run(x)
-        for local, start in zip(searches, range(0, len(values), len(z))):
-            own = slice(start, min(start + len(z), len(values)))
-            predicted = local.surrogate.joint.log_joint(x[own]) if local.changes else None
-            local.judge(z[: len(values[own])], rows[own], values[own], predicted)
-            if local.surrogate is not self.surrogate:
-                local.surrogate.add(some_runs(runs, own))
-            self.move(local)
+    def advance(self, local: LocalSearch) -> None:
+        """One round of a search."""
+        if isinstance(local, Waves):
+            return self._wave(local)
+        count, surrogate = self.batch, self.surrogate
+        if local.is_inherited and not local.rom_errors and count == self.least_batch:
+            count = max(count // 2, FEWEST_POINTS)
+        x = local.q.unwhiten(standard_normal(count, local.q.loc))
+        if tests_noise := local.is_due_for_a_noise_test():
+            x = with_twin(x, local.q, WIDE_GAP)
+        values, _, rows = self.run(x)
+        if tests_noise and len(rows) == count:
+            self.is_noisy = shows_noise(self.joint, rows, surrogate.joint.solved(x), WIDE_GAP)
+        x, predicted = x[: len(rows)], None
+        if local.changes:
+            predicted, local.tested_gap = surrogate.joint.log_joint(x), surrogate.typical_gap(x)
+        local.judge(local.q.whiten(x), rows, values, predicted)
+        local.last_share = len(x) / self.least_batch
+        self.move(local)
+
+    def _wave(self, waves: Waves) -> None:
+        """Make the runs that are lacking near the Gaussian, and head for the ROM's posterior."""
+        surrogate, focus = self.surrogate, Focus.NOISE if self.is_noisy else Focus.WHOLE
+        # Runs that lie further apart reach past a false mode, and show slopes through noise.
+        q = waves.q.scaled(WIDENING) if waves.changes and not self.is_noisy else waves.q
+        spread = surrogate.roms[0].noisy_spread if waves.changes and self.is_noisy else 1.0
+        shares = min(map(self.calls.owners.count, self.calls.owners))
+        fewest = shares * (self.screen_size if self.is_noisy else self.wave_size)
+        wanted = waves.wanted(fewest) if self.is_noisy else fewest
+        if (lacking := wanted - surrogate.count_near(q, focus)) > 0:
+            count = max(WORKERS * math.ceil(lacking / shares / WORKERS), self.batch)
+            self.run(q.unwhiten(spread * standard_normal(count, q.loc)))
+        surrogate.train(q, Focus.NOISE if self.is_noisy else Focus.WAVE)
+        noisy = surrogate.with_noise(q.loc)
+        waves.runs_near, waves.influence = surrogate.runs_near, noisy.influence
+        substeps = MAX_SUBSTEPS if self.is_noisy else MAX_SUBSTEPS // 2
+        try:
+            goal, waves.elbo = self._substeps(self._smooth(noisy, q), waves.q, substeps)
+        except ModelError:
+            goal = waves.q.scaled(0.5)
+        # Narrowing stays among the runs, but a shift can leave them.
+        reach = float(q.whiten(goal.loc).norm()) / (self.calls.rank**0.5 + 1)
+        waves.radius = math.inf if reach < 1 else divergence(goal, waves.q) / reach**2
+        waves.head_for(goal, waves.elbo)
+        waves.elbo_se = 0.0
 
     def move(self, local: LocalSearch) -> None:
         """Retrain the ROM, and head for its best Gaussian."""
-        local.surrogate.train(local.q)
-        cheap, q = self._cheap(local.surrogate.joint.solver, local.q), local.q
-        racing = local.surrogate is not self.surrogate
+        self.surrogate.train(local.q)
+        local.runs_near = self.surrogate.runs_near
+        cheap, q = self._smooth(self.surrogate.joint, local.q), local.q
         try:
             if not local.changes or local.changes[-1] > 1:
                 q = find_start(cheap, q, explore=False)
-            goal, elbo = self._substeps(cheap, q, 2 if racing else MAX_SUBSTEPS)
+            goal, elbo = self._substeps(cheap, q, MAX_SUBSTEPS)
             # Few runs give a failing region a soft edge, which a steep likelihood pushes through.
             for _ in range(MAX_STEEPENINGS):
-                if not local.surrogate.chance_of_success(goal.loc[None]) < 0.5:
+                if not self.surrogate.chance_of_success(goal.loc[None]) < 0.5:
                     break
-                for rom in local.surrogate.roms:
+                for rom in self.surrogate.roms:
                     rom.steepness *= 4
                 goal, elbo = self._substeps(cheap, local.q, MAX_SUBSTEPS)
             local.head_for(goal, elbo)
@@ -137,13 +188,29 @@ class Rounds:
     def report(self, local: LocalSearch, status: Status | None = None) -> Report:
         """A search's answer, as one step of the fit."""
         posterior = self.start.moved_to(local.answer, self.joint)
-        paid = PaidRuns(self.surrogate if self.surrogate.is_trained else None)
+        surrogate = self.surrogate if self.surrogate.is_trained else None
+        paid = PaidRuns(
+            surrogate,
+            is_noisy=self.is_noisy,
+            rank=self.calls.rank,
+            batch=self.batch,
+            tested_gap=local.tested_gap,
+        )
         remaining = local.distances[-1] if local.distances else math.inf
         figures = local.elbo, local.elbo_se, local.fraction, remaining, self.batch
-        return Report(posterior, *figures, status, paid=paid)
+        return Report(posterior, *figures, status, method=self._noise_in_words(), paid=paid)
 
-    def _cheap(self, solver: Solver, q: Gaussian) -> Density:
-        cheap = self.joint.with_solver(solver)
+    def _noise_in_words(self) -> str:
+        if not (self.is_noisy and self.surrogate.is_trained):
+            return ""
+        sds = torch.cat([rom.scatter() for rom in self.surrogate.roms])
+        return (
+            f"The solver is noisy: its outputs scatter with sds of {sds.min():.2g} to "
+            f"{sds.max():.2g}, which the likelihood includes."
+        )
+
+    def _smooth(self, cheap: Joint, q: Gaussian) -> Density:
+        """The same with gradients, even if autograd cannot give them."""
         lengths = SMALL_STEP * diagonal(q.factor)
         return cheap if self.has_autograd else ByDifferences.of(cheap, lengths)
 
@@ -164,16 +231,14 @@ class Rounds:
         return outcome.state.family.gaussian, (outcome.state.estimate or outcome.estimate).elbo
 
 
-def _free_coordinates(joint: Joint, q: Gaussian) -> Tensor:
-    """Which latent coordinates never enter a simulator, and so cost no runs."""
-    x = q.unwhiten(standard_normal(1, q.loc))
-    shifts = (0.1 * (x[0].abs() + q.sd)).diag()
-    return ~differences(joint.simulator_inputs, x, shifts, central=False).changed[0].any(-1)
-
-
-def some_runs(runs: Runs, rows: slice) -> Runs:
-    return [(inputs[rows], outputs[rows]) for inputs, outputs in runs]
-
-
-def whole_batches(count: float) -> int:
-    return WORKERS * math.ceil(count / WORKERS)
+def _points_for_workers(joint: Joint) -> int:
+    """The most points whose runs fit into each simulator's `batch_size`, or 0 if none has one."""
+    calls = Counter(zip(joint.simulators, (call.depth for call in joint.layout.calls)))
+    return min(
+        (
+            simulator.batch_size // count // (2 if simulator.jacobian else 1)
+            for (simulator, _), count in calls.items()
+            if simulator.batch_size
+        ),
+        default=0,
+    )

@@ -14,18 +14,15 @@ from .. import budget
 from ..gaussian.draws import standard_normal
 from ..gaussian.families import Gaussian
 from ..gaussian.paths import furthest
-from ..infer.descent import Report
+from ..infer.descent import Report, Rival
 from ..infer.modes import RIVAL_NATS, Mode, find_modes, is_same_mode
 from ..infer.start import MAX_CLIMBS
 from ..model.misfit import is_misfit
-from ..roms.surrogate import Surrogate
+from ..roms.rom import SPACING, Focus
 from ..seeding import new_seed, seeded
 from .local_search import LocalSearch, is_near
 from .rounds import Rounds
 
-# In the prior's sds. Runs that are nearer than this count as one, so that the cluster at a known
-# mode does not choose the ROM's hyperparameters.
-SPACING = 0.1
 # Unless the ROM misses less than this share of the outputs' spread, it gets so many prior draws.
 ACCURATE, PRIOR_RUNS = 0.05, 32
 MAX_ROUNDS = 5
@@ -42,19 +39,32 @@ class Survey:
         self, rounds: Rounds, best: LocalSearch, prior_runs: int, *, may_move: bool
     ) -> None:
         self.rounds, self.best, self.prior_runs, self.may_move = rounds, best, prior_runs, may_move
-        self.prior, self.rom = rounds.prior, Surrogate(rounds.joint)
+        self.prior, self.rom = rounds.prior, rounds.surrogate
         self.modes = [best]
         self.dropped: list[Tensor] = []
         self.followed: list[Tensor] = []
         self.seed = new_seed()
 
     @property
-    def rival(self) -> tuple[float, str] | None:
-        """The log mass of the heaviest other mode, and the site where it differs most."""
-        others = (mode for mode in self.modes if mode is not self.best)
-        if (other := max(others, key=lambda mode: mode.log_mass, default=None)) is None:
-            return None
-        return other.log_mass, self.rounds.joint.layout.site_of(furthest(self.best.answer, other.q))
+    def heaviest(self) -> LocalSearch:
+        return max(self.modes, key=lambda mode: mode.log_mass)
+
+    @property
+    def rivals(self) -> tuple[Rival, ...]:
+        """The other modes, heaviest first."""
+        best, site_of = self.best.answer, self.rounds.joint.layout.site_of
+        others = sorted(self.modes, key=lambda mode: -mode.log_mass)
+        return tuple(
+            Rival(mode.log_mass, site_of(furthest(best, mode.answer)), mode.answer)
+            for mode in others
+            if mode is not self.best
+        )
+
+    @property
+    def is_misfit(self) -> bool:
+        """Whether the data are far from the best run, which says nothing if runs are noisy."""
+        row = self.heaviest.best_run
+        return not self.rounds.is_noisy and row is not None and is_misfit(self.rounds.joint, row)
 
     @property
     def bar(self) -> float:
@@ -64,11 +74,12 @@ class Survey:
     def steps(self) -> Iterator[Report]:
         rounds = self.rounds
         for count in range(2 * MAX_ROUNDS):
-            assert self.best.best_run is not None
             # Data that the best mode cannot explain are a reason to look for twice as long.
-            effort = 2 if is_misfit(rounds.joint, self.best.best_run) else 1
+            effort = 2 if self.is_misfit else 1
             peaks = self._peaks()[: rounds.batch]
-            needed = 2 * rounds.dim + 2 if self.rom.error < ACCURATE else effort * PRIOR_RUNS
+            is_accurate = self.rom.error < ACCURATE
+            needed = rounds.points_for(0, effort * PRIOR_RUNS)
+            needed = rounds.points_for(2, 2) if is_accurate or rounds.has_jacobians else needed
             if (self.prior_runs >= needed and not peaks) or count >= effort * MAX_ROUNDS:
                 return
             yield rounds.report(self.best)
@@ -76,15 +87,18 @@ class Survey:
             x = self.prior.scaled(1.25).unwhiten(standard_normal(rounds.batch, self.prior.loc))
             x = torch.cat([*(peak.gaussian.loc[None] for peak in peaks), x])[: rounds.batch]
             self.prior_runs += rounds.batch - len(peaks)
-            for peak, value in zip(peaks, rounds.run(x)[0].tolist()):
+            values, _, rows = rounds.run(x, jacobians=False)
+            if rounds.is_noisy:  # A run then has twice the noise that its ROM would have.
+                rounds.surrogate.train(self.best.q, Focus.NOISE)
+                noisy = rounds.surrogate.with_noise(self.best.q.loc)
+                values = noisy.log_joint(rows) + noisy.root.shape[1] / 2
+            for peak, value in zip(peaks, values.tolist()):
                 yield from self._judge(peak, value)
 
     def _peaks(self) -> list[Mode]:
         """The modes of a new ROM, highest first, less those that are known or settled."""
-        for rom, source in zip(self.rom.roms, self.rounds.surrogate.roms):
-            rom.batches = list(source.batches)
-        prior = self.prior
-        self.rom.train(prior, SPACING)
+        prior, self.rom = self.prior, self.rom.with_batches(self.rounds.surrogate.batches)
+        self.rom.train(prior, Focus.WHOLE)
         per_start = prior.dim if self.rounds.has_autograd else prior.dim**2
         count = self.rom.joint.plan.affordable(budget.STAGE_WORK // 4 // per_start, PRIOR_RUNS)
         with seeded(self.seed):
@@ -129,8 +143,8 @@ class Survey:
             if local.is_hopeless(self.bar) or any(is_same_mode(local.q, m.q) for m in self.modes):
                 return
             yield rounds.report(self.best)
-            rounds.advance([local])
-        if local.best_run is not None and not any(is_same_mode(local.q, m.q) for m in self.modes):
+            rounds.advance(local)
+        if local.elbo > -torch.inf and not any(is_same_mode(local.q, m.q) for m in self.modes):
             self.modes.append(local)
             if self.may_move and local.log_mass > self.best.log_mass:
                 self.best = local

@@ -16,7 +16,7 @@ from ..simulators.ledger import Ledger
 from .comparison import FEW_DRAWS, Comparison
 from .diagnosis import Findings
 from .importance import Weighted, weigh, weigh_widely
-from .other_modes import Modes, OtherMode, find_other_modes
+from .other_modes import NEGLIGIBLE_NATS, Modes, OtherMode, find_other_modes
 from .tails import heavy_tails
 
 FEWEST_DRAWS = 32
@@ -52,12 +52,13 @@ class Check:
         """The density that the Gaussian approximates, if it costs no runs."""
         if not self.joint.layout.calls:
             return posterior.marginal(self.joint)
-        return None if self.paid.surrogate is None else self.paid.surrogate.joint
+        return self.paid.density(posterior.gaussian)
 
     def _findings(self, posterior: Posterior, comparison: Comparison, work: int) -> Findings:
         """The search for modes needs gradients. With simulators, the fit has made its own."""
         locals_, density = posterior.local_fit(), posterior.marginal(self.joint)
-        modes = Modes(others=(OtherMode(*self.paid.rival),) if self.paid.rival else ())
+        least = comparison.log_evidence - NEGLIGIBLE_NATS
+        modes = Modes(others=tuple(OtherMode(*r) for r in self.paid.rivals if r.log_mass > least))
         if not (
             self.joint.layout.calls
             or self.paid.last_batch

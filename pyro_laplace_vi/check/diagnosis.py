@@ -94,6 +94,8 @@ class Findings(NamedTuple):
             return False
         shift = 0.0 if comparison.is_plain else comparison.largest_shift[0]
         error = max(shift, self.tail_shift, self.locals.bias)
+        # A check on a ROM cannot see the ROM's own error, so it leaves room for as much again.
+        error *= 2 if comparison.joint.layout.calls else 1
         return not is_strict or (bool(adequate) and error < CORRECTION_SHARE * comparison.tolerance)
 
 

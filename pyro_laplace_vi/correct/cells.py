@@ -31,6 +31,9 @@ class Cell(NamedTuple):
             offsets[index] = normal @ (mode.loc + gap * spreads[0] / spreads.sum())
         return cls(normals, offsets)
 
+    def holds(self, x: Tensor) -> Tensor:
+        return (x @ self.normals.T < self.offsets).all(1)
+
     def restrict(self, density: Density, coordinates: Tensor | slice = slice(None)) -> Density:
         """:param coordinates: Those of the density that the modes are given in."""
         if not len(self.offsets):
@@ -58,8 +61,7 @@ class Restricted(Density):
         return self.inner.gradients(x)
 
     def _inside(self, x: Tensor, values: Tensor) -> Tensor:
-        is_inside = (x[:, self.coordinates] @ self.cell.normals.T < self.cell.offsets).all(1)
-        return values.where(is_inside, -torch.inf)
+        return values.where(self.cell.holds(x[:, self.coordinates]), -torch.inf)
 
     def explain(self, x: Tensor, where: str) -> NoReturn:
         self.inner.explain(x, where)

@@ -12,6 +12,8 @@ from ..check.check import Check
 from ..check.diagnosis import Findings
 from ..check.other_modes import Modes
 from ..gaussian.draws import standard_normal
+from ..gaussian.families import Gaussian
+from ..infer.descent import PaidRuns
 from ..model.density import Density
 from ..model.joint import Joint
 from ..tolerance import STANDARD_ERRORS
@@ -19,6 +21,7 @@ from .bridge import with_evidence
 from .cells import Cell
 from .importance import importance_sample
 from .job import Job
+from .on_rom import sample_on_rom
 from .one_mode import sample_mode
 
 
@@ -29,8 +32,10 @@ def corrections(findings: Findings, check: Check, job: Job) -> Iterator[Draws]:
     if joint.layout.calls:
         if (density := check.free_density(posterior)) is None:
             raise ValueError("Resampling needs an accurate ROM, and this fit ended without one.")
-        # A ROM holds only near the runs that trained it.
-        yield from importance_sample(density, q, job, adapts=False)
+        if job.may_run or job.confirmed is not None:
+            yield from _over_modes(posterior, joint, findings.modes, job, check.paid)
+        else:  # A ROM holds only near the runs that trained it.
+            yield from importance_sample(density, q, job, adapts=False)
     elif findings.locals.can_resample and findings.are_globals_good(
         job.can_refine(posterior.marginal(joint).plan)
     ):
@@ -40,7 +45,14 @@ def corrections(findings: Findings, check: Check, job: Job) -> Iterator[Draws]:
         yield from _over_modes(posterior, joint, findings.modes, job)
 
 
-def _over_modes(posterior: Posterior, joint: Joint, modes: Modes, job: Job) -> Iterator[Draws]:
+def _over_modes(
+    posterior: Posterior, joint: Joint, modes: Modes, job: Job, paid: PaidRuns | None = None
+) -> Iterator[Draws]:
+    def sample(q: Gaussian, cell: Cell, job: Job, near: Sequence[Gaussian] = ()) -> Iterator[Draws]:
+        if paid is not None:
+            return sample_on_rom(paid, posterior, q, cell, job)
+        return sample_mode(posterior, joint, q, cell, job, near)
+
     own = modes.own or posterior.gaussian
     places = [own, *(mode.gaussian for mode in modes.others if mode.gaussian)]
     cells = {
@@ -49,9 +61,7 @@ def _over_modes(posterior: Posterior, joint: Joint, modes: Modes, job: Job) -> I
     rivals = [(mode.gaussian, mode) for mode in modes.rivals if mode.gaussian]
     # Half of the budget is kept for the other modes.
     first_job, draws = replace(job, allowance=job.allowance.part(0.5)) if rivals else job, None
-    for draws in sample_mode(
-        posterior, joint, posterior.gaussian, cells[own], first_job, modes.neighbours
-    ):
+    for draws in sample(posterior.gaussian, cells[own], first_job, modes.neighbours):
         yield replace(draws, fault="Other modes have not been drawn from.") if rivals else draws
     if draws is None or not rivals:
         return
@@ -61,8 +71,9 @@ def _over_modes(posterior: Posterior, joint: Joint, modes: Modes, job: Job) -> I
         # A light mode adds little to any moment, so it needs less precision.
         odds = math.exp(min(mode.log_mass - parts[0].log_evidence, 0))
         tolerance = job.tolerance / max(odds, 1 / 16) ** 0.25
-        part = Job(tolerance, job.allowance.part(1 / len(rivals)), int(job.size * odds))
-        if found := final(sample_mode(posterior, joint, q, cells[q], part)):
+        allowance, size = job.allowance.part(1 / len(rivals)), int(job.size * odds)
+        part = replace(job, tolerance=tolerance, allowance=allowance, size=size)
+        if found := final(sample(q, cells[q], part)):
             parts.append(_weighed(found, posterior, cells[q].restrict(marginal)))
         elif odds > job.tolerance / 10:
             fault = f"No draws could be made from the mode at other values of {mode.site!r}."

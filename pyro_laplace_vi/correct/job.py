@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from .. import budget
 from ..gaussian.draws import SUMMARY_DRAWS
 from ..model.plan import Plan
@@ -42,6 +44,10 @@ class Job:
     allowance: Allowance
     size: int = 0
     """How many draws are wanted, if the tolerance alone would give too few."""
+    may_run: bool = False
+    """Whether simulators may be run."""
+    confirmed: Tensor | None = None
+    """Earlier draws, among which real runs have confirmed the ROMs."""
 
     @property
     def needed_ess(self) -> float:

@@ -4,21 +4,26 @@ A fit is a function of its seed and its runs. So it resumes by starting again an
 from disk, which ends exactly as an unbroken fit does. If it asks for a run that it did not ask for
 before (on another machine, or with other settings), it restarts from the saved state instead. That
 restart is saved too, and later replays begin there.
+
+Fits of the same solvers share a folder's runs. The first keeps its manifest and its state at the
+top, and each later one under `fits/`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..infer.status import Status
+from ..model.joint import Joint
 from ..seeding import reseed
-from ..simulators.journal import Run
+from ..simulators.journal import Run, key_of
+from ..simulators.signature import Signature
 from ..simulators.stored import StoredRuns, foreign
 from ..storage.folder import MANIFEST, STATE, Folder
 from .history import History, Step, is_same_guide
-from .identity import describe, has_other_coordinates, matches
+from .identity import describe, has_common_call, has_other_coordinates, matches
 from .problem import Problem
 
 # The history is written whole after each step, so past this each factor gets a file of its own.
@@ -36,8 +41,12 @@ class Checkpoint(StoredRuns):
         self.saved = folder.read(STATE)
         """The last state written, until this fit has passed it."""
         manifest = folder.read(MANIFEST) or (self.saved or {}).get("manifest")
-        self.manifest: dict[str, Any] = manifest or {"seed": None, "solvers": [], "model": None}
-        super().__init__(folder, self.manifest["solvers"], max_runs)
+        self.first: dict[str, Any] = manifest or {"seed": None, "solvers": [], "model": None}
+        """The manifest of the folder's first fit, which also names the solvers."""
+        self.manifest, self.place = self.first, ""
+        """This fit's manifest, and the subfolder that holds it."""
+        super().__init__(folder, self.first["solvers"], max_runs)
+        self.seed, self.is_seed_given, self.is_fresh = 0, False, False
         self.is_replaying = False
         self.initial_values: dict[str, torch.Tensor] = {}
         self.restart: dict[str, Any] | None = None
@@ -50,9 +59,11 @@ class Checkpoint(StoredRuns):
         self.withheld: list[tuple[Any, str, Run]] | None = [] if self.manifest["model"] else None
 
     def choose_seed(self, seed: int | None, new: Callable[[], int]) -> int:
-        seed = super().choose_seed(self.manifest["seed"] if seed is None else seed, new)
-        self.manifest["seed"] = seed
-        return seed
+        self.is_seed_given = seed is not None
+        self.seed = super().choose_seed(self.first["seed"] if seed is None else seed, new)
+        if self.first["model"] is None:
+            self.first["seed"] = self.seed
+        return self.seed
 
     @property
     def is_established(self) -> bool:
@@ -60,7 +71,7 @@ class Checkpoint(StoredRuns):
 
     def name_solvers(self) -> None:
         if self.withheld is None:
-            self.folder.write(MANIFEST, self.manifest)
+            self.folder.write(MANIFEST, self.first)
 
     def resume(self, problem: Problem, history: History) -> Problem:
         """Check that the folder is this model's, and say where the fit now starts."""
@@ -68,10 +79,15 @@ class Checkpoint(StoredRuns):
         if model and has_other_coordinates(model, joint):
             self.start_over()
             self.has_stray_runs = True
+        elif model and joint.layout.calls:
+            self._find_place(joint)
         elif model and (difference := matches(model, joint)) is not None:
             raise foreign(self.folder, difference)
+        self.is_fresh = self.manifest["model"] is None
         self.manifest["model"] = self.manifest["model"] or describe(joint, problem.start.centre)
-        self.folder.write(MANIFEST, self.manifest)
+        self.inherit(self.manifest.get("inherited", []))
+        self.folder.write(MANIFEST, self.first)
+        self.folder.write(self.place + MANIFEST, self.manifest)
         withheld, self.withheld = self.withheld or [], None
         for entry in withheld:
             self.record(*entry)
@@ -88,6 +104,37 @@ class Checkpoint(StoredRuns):
             if len(history.steps) == len(self.saved["steps"]):  # There is nothing more to replay.
                 self.saved, self.is_replaying = None, False
         return problem
+
+    def _find_place(self, joint: Joint) -> None:
+        """Go on with the fit that has this model and seed, or begin one with all the runs."""
+        places = [f"fits/{number}/" for number in self.folder.fit_numbers()]
+        manifests = {"": self.first} | {
+            place: self.folder.read(place + MANIFEST) for place in places
+        }
+        same = [p for p, own in manifests.items() if own and matches(own["model"], joint) is None]
+        seeded = [place for place in same if manifests[place]["seed"] == self.seed]
+        if found := seeded or same * (not self.is_seed_given):
+            self.place, self.manifest = found[-1], manifests[found[-1]]
+            self.saved = self.folder.read(self.place + STATE) if self.place else self.saved
+        elif has_common_call(self.first["model"], joint):
+            self.place, self.saved = f"fits/{max(self.folder.fit_numbers(), default=0) + 1}/", None
+            self.manifest = {"seed": self.seed, "model": None, "inherited": sorted(self.earlier)}
+        else:
+            raise foreign(self.folder, "its simulators had other sizes")
+
+    def inheritance(self, simulator: Any, signature: Signature, fit: Hashable) -> list[Run]:
+        """A fit that begins here also stores the runs in memory, as its replay will need them."""
+        if self.is_fresh:
+            runs = super().inheritance(simulator, signature, fit)
+            self.inherit([self.name_of(simulator, key_of(signature, run.inputs)) for run in runs])
+            self.manifest["inherited"] = sorted(self.inherited)
+            self.folder.write(self.place + MANIFEST, self.manifest)
+        names = self.restart["runs"] if self.restart else self.inherited
+        return self.recall_all(simulator, signature, names)
+
+    def end_replay(self) -> None:
+        """The steps are over. Any later runs are read if they are stored, and else made."""
+        self.is_replaying = False
 
     def start_over(self) -> None:
         self.manifest["model"], self.saved, self.is_replaying = None, None, False
@@ -111,7 +158,6 @@ class Checkpoint(StoredRuns):
         restart, calls = self.restart, problem.joint.layout.calls
         assert restart is not None
         for call, simulator in zip(calls, problem.joint.simulators):
-            self.meet(simulator, call.inputs)
             self.recall_all(simulator, call.inputs, set(restart["runs"]))
         taken = [self._with_factor(Step(**step)) for step in steps[: restart["step"]]]
         start = history.go_to(taken, restart["values"])
@@ -119,14 +165,12 @@ class Checkpoint(StoredRuns):
         self.num_runs = max([self.num_runs, *(step.num_runs for step in taken[-1:])])
         # A search that was cut short may be in a false mode, so it must look around again.
         explore = problem.explore and bool(calls) and not restart["has_converged"]
-        return replace(
-            problem, start=start, explore=explore, inherits_runs=True, resumes=bool(taken)
-        )
+        return replace(problem, start=start, explore=explore, resumes=bool(taken))
 
     def _with_factor(self, step: Step) -> Step:
         if step.scale_tril is not None:
             return step
-        return replace(step, scale_tril=self.folder.read(f"factors/{step.step}.npz"))
+        return replace(step, scale_tril=self.folder.read(f"{self.place}factors/{step.step}.npz"))
 
     def save(self, history: History) -> None:
         if self.saved is not None and len(history.steps) < len(self.saved["steps"]):
@@ -140,9 +184,11 @@ class Checkpoint(StoredRuns):
         large = any(len(step.loc) > MAX_STORED_FACTOR_DIM for step in history.steps[:1])
         steps = [vars(step) | ({"scale_tril": None} if large else {}) for step in history.steps]
         for step in history.steps[-1:] if large else ():
-            self.folder.write(f"factors/{step.step}.npz", step.scale_tril)
+            self.folder.write(f"{self.place}factors/{step.step}.npz", step.scale_tril)
         state = {"steps": steps, "values": history.values(), "has_converged": has_converged}
-        self.folder.write(STATE, state | {"manifest": self.manifest, "restart": self.restart})
+        self.folder.write(
+            self.place + STATE, state | {"manifest": self.manifest, "restart": self.restart}
+        )
 
     def reserve(self, count: int, *, are_new: bool = False) -> None:
         if are_new and self.is_replaying and (self.saved is not None or self.unread):

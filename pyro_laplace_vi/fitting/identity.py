@@ -54,6 +54,12 @@ def matches(description: dict[str, Any], joint: Joint) -> str | None:
     return None if is_same else "the data, priors or likelihood differ"
 
 
+def has_common_call(description: dict[str, Any], joint: Joint) -> bool:
+    """Whether a simulator call of the model has the sizes of one of the stored fit's."""
+    stored = description["shapes"]["simulator sizes"]
+    return any(sizes in stored for sizes in _shapes(joint)["simulator sizes"])
+
+
 def has_same_readings(description: dict[str, Any], joint: Joint) -> bool:
     agrees = _agreement(description, joint)
     if joint.program.as_in_format_1:  # It gave many impossible values a density.
@@ -92,4 +98,4 @@ def _readings(joint: Joint, x: Tensor, examples: list[Tensor]) -> Tensor:
     rows = torch.cat([rows, x.new_zeros(len(x), 1)], -1) if examples else x
     with torch.no_grad():
         values = joint.traced(rows)[:, None]
-    return torch.cat([joint.simulator_inputs(rows), values], -1) if examples else values
+    return torch.cat([*joint.simulator_inputs(rows), values], -1) if examples else values

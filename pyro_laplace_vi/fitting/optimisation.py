@@ -61,6 +61,8 @@ class Optimisation:
                 return Ending(Status.INTERRUPTED)
             finally:
                 self.history.write_guide()
+                if self.checkpoint is not None:
+                    self.checkpoint.end_replay()
 
     def _take_steps(self, bar: tqdm) -> Ending:
         for report in islice(route(self.problem), self.steps_left):
@@ -68,7 +70,8 @@ class Optimisation:
             step = self.history.record(report)
             if self.checkpoint is not None:
                 self.checkpoint.save(self.history)
-            bar.set_postfix(elbo=step.elbo, remaining=step.remaining, refresh=False)
+            figures = self.history.ledger.figures() or {"elbo": step.elbo}
+            bar.set_postfix(figures | {"remaining": step.remaining}, refresh=False)
             bar.update()
             is_stopped = self._call_back(step)
             if report.status is not None:

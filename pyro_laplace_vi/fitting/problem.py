@@ -38,8 +38,6 @@ class Problem:
     start: Posterior
     explore: bool
     """Whether the answer may be sought away from the start."""
-    inherits_runs: bool = False
-    """Whether ROMs should learn from all the runs of a checkpoint."""
     resumes: bool = False
     """Whether the start is a checkpoint's last state."""
 
@@ -49,8 +47,7 @@ class Problem:
 
     @property
     def corrects(self) -> bool:
-        """A simulator's ROM holds only near its runs, which a correction would leave."""
-        return self.settings.correct and not self.joint.layout.calls
+        return self.settings.correct
 
     @property
     def has_chains(self) -> bool:

@@ -35,6 +35,7 @@ from ..pyro_api.stock_step import StockStep
 from ..simulators.ledger import current_ledger
 from ..simulators.simulator import no_gradients
 from ..tolerance import OPTIMISER_SHARE
+from .inheritance import inherited_runs
 from .problem import Problem
 
 
@@ -204,7 +205,7 @@ def _with_simulators(problem: Problem) -> Iterator[Report]:
             problem.tolerance,
             explore=problem.explore,
             resumes=problem.resumes,
-            inherits_runs=problem.inherits_runs,
+            inherited=inherited_runs(problem),
         )
         method = "Pathwise VI on a ROM that real runs confirm, as the model calls a Simulator."
         return _described(search.steps(), method)

@@ -20,6 +20,15 @@ from .step import Stepper
 from .stopping import MAX_PARTICLES, FreshDraws, StoppingRule
 
 
+class Rival(NamedTuple):
+    """Another mode that runs have confirmed."""
+
+    log_mass: float
+    site: str
+    """Where it differs most from the answer."""
+    gaussian: Gaussian | None = None
+
+
 class PaidRuns(NamedTuple):
     """What a fit whose runs are paid for leaves to its check, which can afford no more."""
 
@@ -29,8 +38,21 @@ class PaidRuns(NamedTuple):
     """The points and log joints of the last batch of a score-function fit."""
     best_run: Tensor | None = None
     """The highest point of the last runs, with any simulator outputs that are known."""
-    rival: tuple[float, str] | None = None
-    """The log mass and the site of another mode that runs have confirmed."""
+    rivals: tuple[Rival, ...] = ()
+    is_noisy: bool = False
+    """Whether a solver is random or rough, so that its noise is part of the likelihood."""
+    rank: int = 1
+    """How many directions the simulators' inputs vary in."""
+    batch: int = 0
+    """How many points a round runs."""
+    tested_gap: float = 0.0
+    """How far from its runs the ROM has been seen to be accurate."""
+
+    def density(self, q: Gaussian) -> Joint | None:
+        """The model on the ROMs, which were last trained near `q`."""
+        if self.surrogate is None:
+            return None
+        return self.surrogate.with_noise(q.loc) if self.is_noisy else self.surrogate.joint
 
 
 class Report(NamedTuple):

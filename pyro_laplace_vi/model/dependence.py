@@ -1,5 +1,6 @@
 """What depends on what in a model, found by running it at two points."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -10,7 +11,7 @@ from ..errors import ModelError
 from ..gaussian.differences import Differences
 from ..private_api import Message
 from .batching import map_in_loop
-from .layout import Layout
+from .layout import Call, Layout
 from .log_joint import log_joint, site_mask
 from .program import Program
 from .replay import Replay
@@ -57,8 +58,9 @@ def mark_simulated(program: Program, layout: Layout, x: Tensor) -> Layout:
 
     def values(point: Tensor) -> dict[str, Tensor]:
         run = Replay(layout, point).run(program)
-        for index, simulator in enumerate(run.simulators if run.params else ()):
-            if Replay(layout, point).inputs_of_call(program, index).requires_grad:
+        inputs = Replay(layout, point).inputs_up_to(program, len(layout.calls) - 1)
+        for simulator, own in zip(run.simulators, inputs):
+            if run.params and own.requires_grad:
                 raise ModelError(
                     f"Simulator {simulator.name!r} takes a pyro.param, which needs gradients to be "
                     "trained. Make it a sample site with a wide prior."
@@ -75,7 +77,28 @@ def mark_simulated(program: Program, layout: Layout, x: Tensor) -> Layout:
             f"The support of site {bounded[0]!r} depends on a simulator's outputs. Sample it on a "
             "fixed support and transform the value."
         )
-    return replace(layout, simulated=frozenset(layout.derived if layout.enumerated else changed))
+    simulated = frozenset(layout.derived if layout.enumerated else changed)
+    return replace(layout, simulated=simulated, calls=_with_depths(program, layout, _nearby(x)))
+
+
+def _with_depths(program: Program, layout: Layout, x: Tensor) -> tuple[Call, ...]:
+    """Change each call's outputs in turn, and see which calls then get other inputs."""
+    calls = list(layout.calls)
+
+    def inputs_given(fed: Collection[int]) -> list[Tensor]:
+        outputs = [_nearby(c.example) if i in fed else c.example for i, c in enumerate(calls)]
+        rows = torch.stack([layout.with_example_outputs(x), torch.cat([x, *outputs])])
+        with torch.enable_grad(), poutine.block():
+            return map_in_loop(
+                lambda row: Replay(layout, row).inputs_up_to(program, len(calls) - 1), rows
+            )
+
+    is_chained = len(calls) > 1 and any(map(_changes, inputs_given(range(len(calls)))))
+    for first in range(len(calls) - 1 if is_chained else 0):
+        for index, pair in enumerate(inputs_given([first])):
+            if _changes(pair) and calls[index].depth <= calls[first].depth:
+                calls[index] = calls[index]._replace(depth=calls[first].depth + 1)
+    return tuple(calls)
 
 
 def drop_masked_entries(

@@ -11,8 +11,7 @@ from torch import Tensor
 from ..errors import SimulatorError
 from ..gaussian.derivatives import block_derivatives
 from ..seeding import seeded
-from ..simulators.signature import Signature
-from ..simulators.simulator import Simulator
+from ..simulators.simulator import Simulator, run_together
 from .checks import explain_non_finite, has_gaps
 from .density import Density
 from .layout import Layout
@@ -21,18 +20,19 @@ from .plan import make_plan
 from .program import Program
 from .replay import Replay
 
-Solver = Callable[[int, Simulator, Signature, Tensor], tuple[Tensor, Tensor]]
-"""Answers a model's n-th simulator call for rows of inputs, with outputs and log weights."""
+Solver = Callable[[Mapping[int, Tensor]], list[tuple[Tensor, Tensor]]]
+"""Answers some of a model's simulator calls, given rows of inputs by the number of each call.
+
+Each answer is rows of outputs, with their log weights.
+"""
 
 
 class OutputsChanged(SimulatorError):
     """Most runs have another shape than the first one had."""
 
 
-def run_simulator(
-    index: int, simulator: Simulator, signature: Signature, inputs: Tensor
-) -> tuple[Tensor, Tensor]:
-    outputs = simulator.run(signature, inputs)[1]
+def with_log_weight(outputs: Tensor) -> tuple[Tensor, Tensor]:
+    """A failed run has no density."""
     return outputs, torch.where(outputs.isnan().any(-1), -torch.inf, 0.0).to(outputs)
 
 
@@ -51,7 +51,8 @@ class Joint(Density):
     """The simulator behind each of the model's calls."""
     given_rows: Mapping[str, Tensor]
     """The rows that the model itself passes as a plate's `subsample`, if they are not all."""
-    solver: Solver = run_simulator
+    solver: Solver | None = None
+    """What stands in for the simulators, if anything does."""
     seed: int = 0
     """Fixes the minibatch, so that all points and all calls see the same one."""
     minibatch: Mapping[str, Tensor] = field(default_factory=dict)
@@ -101,12 +102,16 @@ class Joint(Density):
         """What is known before any simulator runs."""
         return replace(self, solver=self.example_solver, program=self.program.before_simulators())
 
-    def example_solver(
-        self, index: int, simulator: Simulator, signature: Signature, inputs: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def example_solver(self, inputs: Mapping[int, Tensor]) -> list[tuple[Tensor, Tensor]]:
         """A solver that spends no runs, and always gives the same outputs."""
-        example = self.layout.calls[index].example
-        return example.expand(len(inputs), -1), inputs.new_zeros(len(inputs))
+        return [
+            (self.layout.calls[index].example.expand(len(rows), -1), rows.new_zeros(len(rows)))
+            for index, rows in inputs.items()
+        ]
+
+    def real_solver(self, inputs: Mapping[int, Tensor]) -> list[tuple[Tensor, Tensor]]:
+        calls = [(self.simulators[i], self.layout.calls[i].inputs, inputs[i]) for i in inputs]
+        return list(map(with_log_weight, run_together(calls)))
 
     def explain(self, x: Tensor, where: str) -> NoReturn:
         explain_non_finite(self.program, self.layout, self.solved(x[None])[0], where)
@@ -132,36 +137,52 @@ class Joint(Density):
         return self._map(lambda point: log_terms(self._replay(point).run(self.program)), x)
 
     @torch.no_grad()
-    def simulator_inputs(self, x: Tensor) -> Tensor:
-        """The inputs of all simulator calls at each row, joined, at no cost in runs."""
-        return torch.cat([self._inputs(index, x) for index in range(len(self.layout.calls))], -1)
+    def simulator_inputs(self, x: Tensor) -> list[Tensor]:
+        """The inputs of each simulator call at each row, at no cost in runs."""
+        return self._inputs(len(self.layout.calls) - 1, x)
 
-    def solved(self, x: Tensor) -> Tensor:
-        """Each row followed by its simulator outputs and their log weight, if it lacks them."""
-        if not self.layout.calls or x.shape[-1] > self.layout.dim:
+    def solved(self, x: Tensor, *, verify: bool = False) -> Tensor:
+        """Each row followed by its simulator outputs and their log weight, if it lacks them.
+
+        :param verify: Whether to make sure that calls which ran at once do not feed each other
+            here, as they may past a threshold. That is always done for the real simulators.
+        """
+        calls, groups = self.layout.calls, self.layout.calls_by_depth
+        if not calls or x.shape[-1] > self.layout.dim:
             return x
-        log_weight = x.new_zeros(len(x))
-        for index, call in enumerate(self.layout.calls):
-            inputs = self._inputs(index, x)
-            outputs, weight = self.solver(index, self.simulators[index], call.inputs, inputs)
-            if outputs.shape[-1] != call.outputs.size:
-                raise OutputsChanged(
-                    f"Simulator {self.simulators[index].name!r} gave {call.outputs.size} numbers "
-                    f"at first, and now gives {outputs.shape[-1]}. Make a new guide."
-                )
-            x, log_weight = torch.cat([x, outputs], -1), log_weight + weight
-        return torch.cat([x, log_weight[:, None]], -1)
+        rows, used = self._solved_in_groups(x, groups)
+        if len(groups) < len(calls) and (verify or self.solver is None):
+            true = torch.cat(self.simulator_inputs(rows), 1)
+            if (true != torch.cat(used, 1))[true.isfinite() & rows[:, -1:].isfinite()].any():
+                return self._solved_in_groups(x, [[index] for index in range(len(calls))])[0]
+        return rows
+
+    def _solved_in_groups(self, x: Tensor, groups: list[list[int]]) -> tuple[Tensor, list[Tensor]]:
+        """The rows, and the inputs that each call was given."""
+        calls, log_weight = self.layout.calls, x.new_zeros(len(x))
+        outputs, used = [call.example.expand(len(x), -1) for call in calls], [x] * len(calls)
+        for indices in groups:
+            inputs = self._inputs(indices[-1], torch.cat([x, *outputs], -1))
+            answers = (self.solver or self.real_solver)({i: inputs[i] for i in indices})
+            for index, (found, weight) in zip(indices, answers):
+                if found.shape[-1] != (size := calls[index].outputs.size):
+                    raise OutputsChanged(
+                        f"Simulator {self.simulators[index].name!r} gave {size} numbers at first, "
+                        f"and now gives {found.shape[-1]}. Make a new guide."
+                    )
+                used[index], outputs[index], log_weight = inputs[index], found, log_weight + weight
+        return torch.cat([x, *outputs, log_weight[:, None]], -1), used
 
     @property
     def _runs_simulators(self) -> bool:
-        return bool(self.layout.calls) and self.solver is run_simulator
+        return bool(self.layout.calls) and self.solver is None
 
     def _paid_for(self, x: Tensor) -> Tensor:
         # Real runs go as one batch. A stand-in is cheap, and is asked chunk by chunk.
         return self.solved(x.detach()) if self._runs_simulators else x
 
-    def _inputs(self, index: int, x: Tensor) -> Tensor:
-        return self._map(lambda point: self._replay(point).inputs_of_call(self.program, index), x)
+    def _inputs(self, index: int, x: Tensor) -> list[Tensor]:
+        return self._map(lambda point: self._replay(point).inputs_up_to(self.program, index), x)
 
     def _replay(self, point: Tensor) -> Replay:
         return Replay(self.layout, point, indices=self.minibatch)
@@ -169,6 +190,6 @@ class Joint(Density):
     def _on_its_minibatch(self) -> AbstractContextManager[None]:
         return seeded(self.seed) if self.plan.is_random else nullcontext()
 
-    def _map(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def _map[T](self, fn: Callable[[Tensor], T], x: Tensor) -> T:
         with self._on_its_minibatch():
             return self.plan.batcher.map(fn, x)

@@ -99,6 +99,8 @@ class Call(NamedTuple):
     outputs: Signature
     example: Tensor
     """Flat outputs from one real run. They stand in wherever only shapes matter."""
+    depth: int = 0
+    """The length of the longest chain of calls that feed this one. Equals run at once."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,6 +136,11 @@ class Layout:
     @cached_property
     def dim(self) -> int:
         return sum(self.sizes)
+
+    @cached_property
+    def calls_by_depth(self) -> list[list[int]]:
+        depths = [call.depth for call in self.calls]
+        return [[i for i, own in enumerate(depths) if own == depth] for depth in sorted({*depths})]
 
     @property
     def moving(self) -> list[str]:

@@ -104,15 +104,19 @@ class _Start(InitMessenger):
         self.missing = math.inf if dim is None else dim
         self.program, self.with_graph = program, with_graph
         self.calls: list[Call] = []
+        self.known: dict[tuple[Any, Signature], tuple[Signature, Tensor]] = {}
+        """One run of a solver shows the shapes for all of its calls."""
         self.drawn: set[str] = set()
         self.afresh = self.has_simulated = False
 
     def _pyro_simulate(self, msg: Message) -> None:
         simulator, inputs = msg["args"]
         signature, self.has_simulated = Signature.of_inputs(inputs), True
-        if (known := current_ledger().example(len(self.calls))) is None:
+        known = current_ledger().example(len(self.calls)) or self.known.get((simulator, signature))
+        if known is None:
             with without_function_modes():  # The solver must not be promoted.
                 known = simulator.run_once(inputs, afresh=self.afresh)
+            self.known[simulator, signature] = known
         outputs, example = known[0], known[1].to(inputs[0].device if inputs else None)
         msg.update(value=outputs.tensors(example.to(output_dtype(inputs), copy=True)), stop=True)
         self.calls.append(Call(signature, outputs, example))

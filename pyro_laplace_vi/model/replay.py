@@ -75,11 +75,11 @@ class Replay(Messenger):
                 raise _changed_calls()
         return self
 
-    def inputs_of_call(self, program: Program, index: int) -> Tensor:
-        """Run as far as a simulator call, and return its flat inputs."""
+    def inputs_up_to(self, program: Program, index: int) -> list[Tensor]:
+        """Run as far as a simulator call, and return the flat inputs of each call until then."""
         self.last_call = index
         self.run(program)
-        return torch.cat([value.double().reshape(-1) for value in self.inputs])
+        return self.inputs
 
     def _process_message(self, msg: Message) -> None:
         if msg["type"] == "param":
@@ -124,7 +124,8 @@ class Replay(Messenger):
         if index >= len(calls) or Signature.of_inputs(inputs) != calls[index].inputs:
             raise _changed_calls()
         self.simulators.append(simulator)
-        self.inputs = inputs
+        if self.last_call is not None:
+            self.inputs.append(torch.cat([value.double().reshape(-1) for value in inputs]))
         if index == self.last_call:
             raise Finished
         size = calls[index].outputs.size

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,11 +16,13 @@ from ..check.check import Check
 from ..check.diagnosis import Findings
 from ..correct.correction import corrections
 from ..correct.job import Allowance, Job
+from ..correct.on_rom import retested
 from ..errors import PoorFitWarning
 from ..gaussian.draws import standard_normal
 from ..gaussian.moments import moment_shifts
 from ..model.threads import threads_for
 from ..model.values import as_seen
+from ..seeding import seeded
 from ..simulators.ledger import Ledger
 
 # A model that has no gradients and is run point by point may be slow. So its correction may take
@@ -41,13 +44,21 @@ class Answer:
         plan = self.posterior.marginal(self.check.joint).plan
         return self.findings.calls_for_correction(self._job(ledger).can_refine(plan))
 
-    def improvements(self, ledger: Ledger, size: int = 0) -> Iterator[Draws]:
-        """Ever better draws. The fit's ledger counts any evaluations that are paid for."""
-        with threads_for(self.check.joint), Ledger().open() as own:
-            own.counts_evaluations = self._pays_for_evaluations
+    def improvements(
+        self, ledger: Ledger, size: int = 0, *, may_run: bool = False
+    ) -> Iterator[Draws]:
+        """Ever better draws. The fit's ledger counts any evaluations that are paid for.
+
+        :param may_run: Whether simulators may be run, on that ledger, which must then be open.
+        """
+        own, is_paid = Ledger(), may_run and bool(self.check.joint.layout.calls)
+        own.counts_evaluations = self._pays_for_evaluations
+        confirmed = None if self.draws is None or may_run else self.draws.points
+        job = replace(self._job(ledger, size), may_run=is_paid, confirmed=confirmed)
+        with threads_for(self.check.joint), nullcontext() if is_paid else own.open():
             try:
                 findings = self.findings or self.check.quickly(self.posterior, Ledger())
-                yield from corrections(findings, self.check, self._job(ledger, size))
+                yield from corrections(findings, self.check, job)
             finally:
                 ledger.num_runs += own.num_runs
 
@@ -78,6 +89,13 @@ class Answer:
             message = f"Only {len(draws.points):,} draws could be made, so some repeat."
         if message:
             warnings.warn(message, PoorFitWarning, stacklevel=4)
+        return replace(self, draws=draws)
+
+    def retested(self, num_runs: int, seed: int) -> Answer:
+        """The same, with a fault if new runs at some of its draws belie their ROM."""
+        assert self.draws is not None
+        with seeded(seed):
+            draws = retested(self.check.paid, self.draws, num_runs, self.check.tolerance)
         return replace(self, draws=draws)
 
     def _joined(self, first: Draws, second: Draws) -> Draws:

@@ -17,7 +17,7 @@ from ..fitting.choice import Nest
 from ..fitting.history import Step, is_same_guide
 from ..fitting.identity import is_of_format_1, matches
 from ..gaussian.families import Gaussian
-from ..infer.descent import PaidRuns
+from ..infer.descent import PaidRuns, Rival
 from ..infer.status import Status
 from ..model.data import private_copy
 from ..model.format_1 import IGNORES_MASKS, switched
@@ -29,6 +29,8 @@ from ..pyro_api.guides.base import BaseGuide
 from ..pyro_api.guides.gaussian import AutoFullCovariance, AutoMeanField
 from ..pyro_api.guides.laplace import AutoLaplaceFamily
 from ..pyro_api.guides.nested import AutoNestedLaplace
+from ..roms.calls import Calls
+from ..roms.rom import Focus
 from ..roms.surrogate import Surrogate
 from ..seeding import seeded
 from ..simulators.ledger import Ledger
@@ -107,15 +109,17 @@ def load(
 
 
 def _paid_runs(saved: dict[str, Any], joint: Joint, q: Gaussian) -> PaidRuns:
-    runs, last_batch = tree_map_only(
-        Tensor, lambda part: part.to(q.loc), (saved["runs"], saved["last_batch"])
+    # Until format 4, only the heaviest rival was kept, and without its Gaussian.
+    rivals = saved.get("rivals", [[*saved["rival"], None]] if saved.get("rival") else [])
+    runs, last_batch, rivals = tree_map_only(
+        Tensor, lambda part: part.to(q.loc), (saved["runs"], saved["last_batch"], rivals)
     )
-    surrogate = Surrogate(joint) if runs else None
-    if surrogate is not None:
-        for rom, batches in zip(surrogate.roms, runs):
-            rom.batches = [tuple(batch) for batch in batches]
-        surrogate.train(q)
-    return PaidRuns(surrogate, last_batch and tuple(last_batch), rival=saved.get("rival"))
+    surrogate, is_noisy = None, saved.get("is_noisy", False)
+    if runs:
+        surrogate = Surrogate(joint, Calls.of(joint, q).owners).with_batches(runs)
+        surrogate.train(q, Focus.NOISE if is_noisy else Focus.CENTRE)
+    others = tuple(Rival(mass, site, own and type(q)(*own)) for mass, site, own in rivals)
+    return PaidRuns(surrogate, last_batch and tuple(last_batch), None, others, is_noisy)
 
 
 class _Examples(Ledger):

@@ -21,6 +21,7 @@ from ..errors import PoorFitWarning, require_positive
 from ..fitting.history import Step, stored_values
 from ..fitting.identity import describe
 from ..gaussian.draws import SUMMARY_DRAWS
+from ..gaussian.families import Gaussian
 from ..infer.status import EXPLANATIONS, Status
 from ..model.layout import Layout
 from ..model.threads import threads_for
@@ -101,6 +102,15 @@ class Result:
         """Inputs at which every attempt failed."""
         return self._ledger.num_failures
 
+    @property
+    def solver_noise(self) -> list[Any] | None:
+        """For each simulator call, the sds of a noisy solver's outputs. None if none is noisy."""
+        paid = self._answer.check.paid
+        if not paid.is_noisy or paid.surrogate is None:
+            return None
+        calls = zip(self._layout.calls, paid.surrogate.roms)
+        return [call.outputs.tensors(rom.scatter()) for call, rom in calls]
+
     def sample(
         self,
         num_samples: int = 1000,
@@ -163,6 +173,8 @@ class Result:
         """
         require_positive(num_draws=num_draws)
         with self._in_use(True, is_paid=num_runs > 0):
+            if num_runs and self._layout.calls and self._answer.draws is not None:
+                self._answer, num_runs = self._answer.retested(num_runs, self._seed), 0
             self._diagnose(
                 partial(self._answer.check.thoroughly, num_draws=num_draws, num_runs=num_runs)
             )
@@ -240,9 +252,10 @@ class Result:
                 "seed": self._seed,
                 "diagnosis": self.diagnosis and vars(self.diagnosis),
                 "tolerance": check.tolerance,
-                "runs": paid.surrogate and [rom.batches for rom in paid.surrogate.roms],
+                "runs": paid.surrogate and paid.surrogate.batches,
                 "last_batch": paid.last_batch,
-                "rival": paid.rival,
+                "rivals": [(*rival[:2], _stored(rival.gaussian)) for rival in paid.rivals],
+                "is_noisy": paid.is_noisy,
                 "is_misfit": check.is_misfit,
                 "versions": model.versions,
                 "draws": draws and vars(draws),
@@ -259,9 +272,11 @@ class Result:
 
     def correct(self) -> Generator[Draws]:
         """Correct the guide if it needs that. The result is whole after each round."""
-        if self.converged and not self._answer.is_in_doubt(self._ledger):
+        answer = self._answer
+        has_no_rom = self._layout.calls and answer.check.paid.surrogate is None
+        if has_no_rom or (self.converged and not answer.is_in_doubt(self._ledger)):
             return
-        for draws in self._answer.improvements(self._ledger):
+        for draws in answer.improvements(self._ledger, may_run=True):
             self._answer = replace(self._answer, draws=draws)
             yield draws
 
@@ -274,6 +289,7 @@ class Result:
             self.message = "The fit did not converge, even with a correction."
         elif self.status is not Status.INTERRUPTED:
             self.status, self.message = Status.CONVERGED, EXPLANATIONS[Status.CONVERGED]
+            self.message += self._ledger.failures()
         self.reason += f" The guide was corrected by {draws.method}."
         was_poor = self.diagnosis is not None and self.diagnosis.adequate is False
         self._guide_misses = was_poor or answer.error_of_guide() > answer.check.tolerance
@@ -337,3 +353,7 @@ class Result:
             self.diagnosis._repr_html_() if self.diagnosis else f"<p>{escape(self.message)}</p>"
         )
         return f"<p>{escape(self.reason)}</p>{verdict}{self.summary().to_html(max_rows=30)}"
+
+
+def _stored(q: Gaussian | None) -> tuple[Tensor, Tensor] | None:
+    return None if q is None else (q.loc, q.factor)

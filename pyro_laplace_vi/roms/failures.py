@@ -25,11 +25,12 @@ def log_success(points: Tensor, coefficients: Tensor) -> Tensor:
 def failing_region(points: Tensor, succeeded: Tensor) -> Tensor | None:
     """Logistic coefficients for `log_success`, or None if the failures near by look like chance."""
     distances = points.norm(dim=-1)
-    # Failures alone would look like chance, however many there were.
-    near = distances < max(points.shape[-1] ** 0.5, float(distances[succeeded].min())) + 6
-    design, labels = _features(points[near]), succeeded[near].to(points)
-    if labels.all():
+    if succeeded.all():
         return None
+    # The region reaches to the nearest run of each kind, as one kind alone would look like chance.
+    nearest = max(float(distances[kind].min()) for kind in (succeeded, ~succeeded))
+    near = distances < max(points.shape[-1] ** 0.5, nearest) + 6
+    design, labels = _features(points[near]), succeeded[near].to(points)
     chance = _logistic(design[:, :1], labels, 1.0)[0]
     evidence, coefficients = max(
         (_logistic(design, labels, s) for s in STEEPNESS), key=lambda f: f[0]

@@ -4,7 +4,7 @@ import inspect
 import io
 import pickle
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import (
     BrokenExecutor,
     CancelledError,
@@ -42,6 +42,16 @@ class JobSettings(NamedTuple):
     owner: str | None
 
 
+class Batch(NamedTuple):
+    """Some jobs of one solver."""
+
+    fn: Callable[..., Any]
+    jobs: list[list[np.ndarray]]
+    executor: Executor | None
+    settings: JobSettings
+    keep: Keep
+
+
 @contextmanager
 def as_plain_code(seed: int) -> Iterator[None]:
     """Let a user's solver run as it would outside a fit, and keep it from the fit's draws."""
@@ -55,20 +65,13 @@ def as_plain_code(seed: int) -> Iterator[None]:
         yield
 
 
-def run_jobs(
-    fn: Callable[..., Any],
-    jobs: list[list[np.ndarray]],
-    executor: Executor | None,
-    settings: JobSettings,
-    keep: Keep,
-) -> None:
-    """However this ends, `keep` gets every run that finishes, even one that finishes later."""
-    if executor is None:
-        for position, arrays in enumerate(jobs):
-            keep(position, worker.attempt(fn, arrays, *settings._replace(owner=None)))
-        return
-    submit, faults = _submitter(fn, executor, settings), list[BaseException]()
-    pending: dict[Future, int] = {}
+def run_jobs(batches: Sequence[Batch]) -> None:
+    """Send all the jobs off, run those that have no executor, and then wait for the others.
+
+    However this ends, `keep` gets every run that finishes, even one that finishes later.
+    """
+    faults: list[BaseException] = []
+    pending: dict[Future, Callable[[Any], None]] = {}
     finished: SimpleQueue[Future] = SimpleQueue()
 
     def collect(future: Future) -> None:
@@ -77,16 +80,22 @@ def run_jobs(
             faults.append(error)
             return
         outcome = error or future.result()
-        keep(pending[future], pickle.loads(outcome) if isinstance(outcome, bytes) else outcome)
+        pending[future](pickle.loads(outcome) if isinstance(outcome, bytes) else outcome)
 
     def collect_late(future: Future) -> None:
         with suppress(OSError):  # The disk may be full. The run is in memory by then.
             collect(future)
 
     try:
-        for position, arrays in enumerate(jobs):
-            pending[future := submit(arrays)] = position
-            future.add_done_callback(finished.put)
+        for fn, jobs, executor, settings, keep in batches:
+            if executor is not None:
+                submit = _submitter(fn, executor, settings)
+                for position, arrays in enumerate(jobs):
+                    pending[future := submit(arrays)] = partial(keep, position)
+                    future.add_done_callback(finished.put)
+        for fn, jobs, executor, settings, keep in batches:
+            for position, arrays in enumerate(jobs if executor is None else ()):
+                keep(position, worker.attempt(fn, arrays, *settings._replace(owner=None)))
         while pending:
             collect(future := finished.get())
             del pending[future]

@@ -33,19 +33,24 @@ class Journal:
     def __init__(self) -> None:
         self.runs: dict[str, Run] = {}
         self.periods: dict[str, int] = {}
+        self.signatures: dict[str, Signature] = {}
+        """That of each run's inputs."""
         self._held = 0
 
-    def add(self, key: str, run: Run, period: int) -> None:
+    def add(self, key: str, run: Run, period: int, signature: Signature) -> None:
         assert run.outputs is not None
-        self.periods[key], self.runs[key] = period, run
+        self.periods[key], self.signatures[key], self.runs[key] = period, signature, run
         self._held += run.outputs.size
         if self._held > budget.MAX_OUTPUT:
             self._move_to_disk()
 
+    def keys_of(self, signature: Signature) -> list[str]:
+        return [key for key, own in self.signatures.copy().items() if own == signature]
+
     def of_period(self, period: int, signature: Signature) -> Iterator[Run]:
         """The runs of one period that have inputs of this signature, latest first."""
         for key, run in reversed(self.runs.copy().items()):
-            if self.periods[key] == period and key == key_of(signature, run.inputs):
+            if self.periods[key] == period and self.signatures[key] == signature:
                 yield run
 
     def merge(self, period: int, into: int) -> None:
@@ -53,7 +58,7 @@ class Journal:
 
     def forget(self, period: int) -> None:
         for key in [key for key, own in self.periods.copy().items() if own == period]:
-            del self.runs[key], self.periods[key]
+            del self.runs[key], self.periods[key], self.signatures[key]
 
     def _move_to_disk(self) -> None:
         held = {k: r.outputs for k, r in self.runs.copy().items() if type(r.outputs) is np.ndarray}

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import (
     AbstractContextManager,
     ExitStack,
@@ -63,6 +63,11 @@ class Ledger:
         if self.counts_evaluations:
             self.counts_evaluations, self.num_runs = False, 0
 
+    def figures(self) -> dict[str, Any]:
+        """What a progress bar shows of the runs, if any are paid for."""
+        failed = self.num_crashes + self.num_failures
+        return {"runs": f"{self.num_runs:,}", "failed": f"{failed:,}"} if self.num_runs else {}
+
     def failures(self) -> str:
         """A sentence on failed runs, if there were any."""
         if not self.num_crashes and not self.num_failures:
@@ -77,12 +82,17 @@ class Ledger:
         """The signature and flat outputs of an earlier run of the model's n-th call, if known."""
         return None
 
+    def inheritance(self, simulator: Any, signature: Signature, fit: Hashable) -> list[Run]:
+        """The runs of earlier fits that this one learns from. `fit` tells it from those."""
+        runner = simulator.runner
+        return runner.recall_all(signature, runner.earlier_keys(signature, fit))
+
     # The methods from here to `open` do something only where runs are stored.
 
     def meet(self, simulator: Any, signature: Signature) -> None:
         """Called before each batch that is asked of a simulator."""
 
-    def recall(self, simulator: Any, key: str) -> Run | None:
+    def recall(self, simulator: Any, signature: Signature, key: str) -> Run | None:
         """A run that an earlier process paid for, the first time that it is asked for."""
         return None
 

@@ -1,25 +1,26 @@
 """Getting a solver's outputs for a batch of inputs, from earlier runs or from new ones."""
 
 import uuid
+import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..errors import SimulatorError, SimulatorStopped
-from ..gaussian.differences import ROUNDING
-from .execution import JobSettings, WorkerDied, as_plain_code, run_jobs
+from .execution import Batch, JobSettings
 from .journal import Journal, Run, key_of
 from .ledger import current_ledger, open_ledger
+from .repeats import is_same_result, is_within_noise
 from .signature import Signature, UnusableOutputs, flatten_outputs
+from .together import Attempt, Task, together
 
 # After this many inputs in a row have failed, and one that used to work, the solver is down.
 MAX_FAILURES_IN_A_ROW = 24
-# A repeated result may differ by float32's rounding, which depends on the processor, but only if
-# that is small beside what the inputs change.
-FLOAT32_ROUNDING, SHARE_OF_SPREAD = 1e-6, 1e-3
+# So many runs at one input show the size of a random solver's noise well enough to compare with.
+NOISE_RUNS = 4
 
 RunOutcome = tuple[Signature, np.ndarray] | BaseException
 
@@ -40,6 +41,9 @@ class Runner:
         self._context: Any = None
         self._failed: set[str] = set()
         self._doubted: set[int] = set()
+        self._made: set[str] = set()
+        """The runs that have come into memory in this period."""
+        self._inherited: dict[Hashable, list[str]] = {}
 
     @property
     def journal(self) -> Journal:
@@ -47,7 +51,7 @@ class Runner:
 
     def outputs(
         self, signature: Signature, inputs: np.ndarray, *, afresh: bool = False
-    ) -> tuple[Signature, np.ndarray]:
+    ) -> Task[tuple[Signature, np.ndarray]]:
         """The flat outputs for each row of flat inputs, with NaN where the solver fails."""
         self._enter_period()
         current_ledger().meet(self.simulator, signature)
@@ -62,8 +66,8 @@ class Runner:
             key: row for key, row in rows.items() if not self.is_good(signature, runs.get(key))
         }
         if wanted:
-            self._pay_for(signature, wanted, runs)
-        if (usual := self._usual_outputs(signature)) is None:
+            yield from self._pay_for(signature, wanted, runs)
+        if (usual := self.usual_outputs(signature)) is None:
             if isinstance(self.simulator.last_error, UnusableOutputs):
                 raise self.simulator.last_error  # No other input would fare better.
             raise SimulatorError(self._all_failed()) from self.simulator.last_error
@@ -76,10 +80,13 @@ class Runner:
     def recall(self, signature: Signature, key: str) -> Run | None:
         """An earlier run of this solver as it is now. One from disk may be a failure."""
         ledger, journal = current_ledger(), self.journal
-        if (run := ledger.recall(self.simulator, key)) is not None:
+        if (run := ledger.recall(self.simulator, signature, key)) is not None:
             if run.outputs is not None:
-                journal.add(key, run, self._period)
-        elif key in journal.runs and self._still_holds(journal.periods[key], signature):
+                self._made.update([] if key in journal.runs else [key])
+                journal.add(key, run, self._period, signature)
+        elif journal.signatures.get(key) == signature and self._still_holds(
+            journal.periods[key], signature
+        ):
             run = journal.runs[key]
             if ledger.is_new(self.simulator, key):  # The process that resumes this fit needs it.
                 ledger.record(self.simulator, key, run)
@@ -93,16 +100,49 @@ class Runner:
                 keys.discard(key)
             self.shapes[signature].setdefault(run.signature, set()).add(key)
 
-    def known_inputs(self, signature: Signature) -> list[np.ndarray]:
-        """The inputs of the runs that have been made or read in this period, in a fixed order."""
-        runs = self.journal.of_period(self._period, signature)
-        return sorted((run.inputs for run in runs), key=np.ndarray.tobytes)
+    def add(self, signature: Signature, runs: Iterable[Run]) -> None:
+        """Take in runs that were made elsewhere, as a period with a negative number."""
+        period = min([0, *self.journal.periods.values()]) - 1
+        for run in runs:
+            self.journal.add(key_of(signature, run.inputs), run, period, signature)
 
-    def repeats(self, signature: Signature, runs: Sequence[Run]) -> bool | None:
+    def earlier_keys(self, signature: Signature, fit: Hashable) -> list[str]:
+        """The runs in memory that a fit may learn from.
+
+        The same fit is given the same ones again, so that it repeats its answer at no cost.
+        """
+        self._enter_period()
+        keys = self.journal.keys_of(signature)
+        earlier = [key for key in keys if key not in self._made]
+        return self._inherited.setdefault((fit, signature, self.simulator.version), earlier)
+
+    def recall_all(self, signature: Signature, keys: Iterable[str]) -> list[Run]:
+        """Those of the runs that succeeded and still hold, in a fixed order."""
+        self._enter_period()
+        current_ledger().meet(self.simulator, signature)
+        runs = [self.recall(signature, key) for key in sorted(keys)]
+        return [run for run in runs if run and self.is_good(signature, run)]
+
+    def repeats(
+        self, signature: Signature, runs: Sequence[Run], *, were_given: bool = False
+    ) -> bool | None:
         """Whether the solver still gives the first of these results. None if it seems down."""
+        inputs, before, shapes, _ = runs[0]
         for _ in range(self.simulator.retries + 1):
-            if not isinstance(outcome := self._once(signature, runs[0].inputs), BaseException):
-                return outcome[0] == runs[0].signature and _is_same_result(outcome[1], runs)
+            if isinstance(now := self._once(signature, inputs), BaseException):
+                continue
+            if now[0] != shapes or is_same_result(now[1], runs, were_given=were_given):
+                return now[0] == shapes
+            # A random solver never repeats itself. Further runs show how far apart it may be.
+            new = [now[1]]
+            while len(new) < NOISE_RUNS and (len(new) < 2 or np.ptp(new, axis=0).any()):
+                if (
+                    isinstance(now := self._once(signature, inputs), BaseException)
+                    or now[0] != shapes
+                ):
+                    return False
+                new.append(now[1])
+            return before is not None and is_within_noise(before, new)
         # If it works elsewhere, then it has come to refuse that input.
         return None if isinstance(self._once(signature, runs[-1].inputs), BaseException) else False
 
@@ -114,6 +154,7 @@ class Runner:
             self._context, self._period = context, self._period + 1
             self._failed.clear()
             self._doubted.clear()
+            self._made.clear()
             self.shapes.clear()
         elif ledger is None:
             self._failed.clear()
@@ -126,54 +167,62 @@ class Runner:
         if period in self._doubted:
             return False
         journal, is_named = self.journal, self.simulator.version is not None
-        holds = is_named or self.repeats(signature, list(journal.of_period(period, signature)))
+        runs, were_given = list(journal.of_period(period, signature)), period < 0
+        holds = is_named or self.repeats(signature, runs, were_given=were_given)
         if holds:
             journal.merge(period, self._period)
         elif holds is None:  # These runs may be good, so they are kept for a later fit.
             self._doubted.add(period)
         else:
             journal.forget(period)
+            if were_given:
+                warnings.warn(
+                    f"Simulator {self.simulator.name!r} does not repeat a run from add_runs, so "
+                    f"those {len(runs):,} are not used. Check their columns' order and units.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
         return bool(holds)
 
-    def _usual_outputs(self, signature: Signature) -> Signature | None:
+    def usual_outputs(self, signature: Signature) -> Signature | None:
         """The commonest signature. A tie goes to the later, as a first run may be cut short."""
         seen = self.shapes[signature]
         return max(reversed(seen), key=lambda found: len(seen[found]), default=None)
 
     def is_good(self, signature: Signature, run: Run | None) -> bool:
         succeeded = run is not None and run.outputs is not None
-        return succeeded and run.signature == self._usual_outputs(signature)  # type: ignore[union-attr]
+        return succeeded and run.signature == self.usual_outputs(signature)  # type: ignore[union-attr]
 
     def _pay_for(
         self, signature: Signature, wanted: dict[str, np.ndarray], runs: dict[str, Run]
-    ) -> None:
+    ) -> Task[None]:
         """Add the runs to `runs`. Failures count against their inputs unless the solver is down."""
         ledger = current_ledger()
         is_new = any(ledger.is_new(self.simulator, key) for key in wanted)
         # An input that failed in an earlier fit gets one more attempt, in case the cause has gone.
-        self._try_each(signature, wanted, runs, retried=wanted.keys() - runs.keys())
+        yield from self._try_each(signature, wanted, runs, retried=wanted.keys() - runs.keys())
         failed = [key for key in wanted if not self.is_good(signature, runs[key])]
         if len(failed) == len(wanted) > 1 and self._is_down(signature):
-            failed = self._outlast_outage(signature, wanted, runs)
+            failed = yield from self._outlast_outage(signature, wanted, runs)
         self._failed.update(failed)
         self.may_crash = self._has_crashed or (self.may_crash and not is_new)
         ledger.num_failures += len(failed)
         ledger.num_crashes += sum(runs[key].attempts - 1 for key in wanted.keys() - failed)
         if cut := [runs[key].signature for key in failed if runs[key].outputs is not None]:
-            usual = self._usual_outputs(signature)
+            usual = self.usual_outputs(signature)
             self.simulator.last_error = ValueError(
                 f"It returned shapes {cut[-1].shapes}, not {usual.shapes}."  # type: ignore[union-attr]
             )
 
     def _outlast_outage(
         self, signature: Signature, wanted: dict[str, np.ndarray], runs: dict[str, Run]
-    ) -> list[str]:
+    ) -> Task[list[str]]:
         """Try the batch until some of it succeeds. Returns the inputs that fail even after that."""
         for _ in range(max((MAX_FAILURES_IN_A_ROW - 1) // len(wanted), 1)):
-            self._try_each(signature, wanted, runs, retried=wanted.keys())
+            yield from self._try_each(signature, wanted, runs, retried=wanted.keys())
             failed = {k: row for k, row in wanted.items() if not self.is_good(signature, runs[k])}
             if len(failed) < len(wanted):
-                self._try_each(signature, failed, runs, retried=())
+                yield from self._try_each(signature, failed, runs, retried=())
                 return [key for key in failed if not self.is_good(signature, runs[key])]
         raise SimulatorStopped(self._all_failed()) from self.simulator.last_error
 
@@ -183,7 +232,7 @@ class Runner:
         wanted: dict[str, np.ndarray],
         runs: dict[str, Run],
         retried: Collection[str],
-    ) -> None:
+    ) -> Task[None]:
         """One attempt at each input, and the simulator's retries at those in `retried`."""
         ledger, journal, period = current_ledger(), self.journal, self._period
 
@@ -193,7 +242,8 @@ class Runner:
             if not isinstance(outcome, BaseException):
                 runs[key] = runs[key]._replace(signature=outcome[0], outputs=outcome[1])
                 self.note_shapes(signature, key, runs[key])
-                journal.add(key, runs[key], period)
+                journal.add(key, runs[key], period, signature)
+                self._made.add(key)
             ledger.record(self.simulator, key, runs[key])
 
         todo = list(wanted)
@@ -201,9 +251,9 @@ class Runner:
             if not todo:
                 break
             is_new = any(ledger.is_new(self.simulator, key) for key in todo)
-            ledger.reserve(len(todo), are_new=is_new)
             # A retry goes row by row, so that one bad sample does not fail the others again.
-            self._attempt(signature, {key: wanted[key] for key in todo}, keep, whole=not attempt)
+            rows = {key: wanted[key] for key in todo}
+            yield from self._attempt(signature, rows, keep, is_new, whole=not attempt)
             todo = [k for k in wanted if k in retried and not self.is_good(signature, runs[k])]
 
     def _is_down(self, signature: Signature) -> bool:
@@ -215,9 +265,9 @@ class Runner:
 
     def _once(self, signature: Signature, inputs: np.ndarray) -> RunOutcome:
         """One attempt that tests the solver, and is not kept."""
-        current_ledger().reserve(1)
         outcomes: dict[str, RunOutcome] = {}
-        self._attempt(signature, {key_of(signature, inputs): inputs}, outcomes.__setitem__)
+        rows = {key_of(signature, inputs): inputs}
+        together([self._attempt(signature, rows, outcomes.__setitem__, is_new=False)])
         return outcomes.popitem()[1]
 
     def _attempt(
@@ -225,8 +275,9 @@ class Runner:
         signature: Signature,
         rows: dict[str, np.ndarray],
         keep: Callable[[str, RunOutcome], None],
+        is_new: bool,
         whole: bool = True,
-    ) -> None:
+    ) -> Task[None]:
         """Run the solver once at each row, and hand `keep` each outcome as soon as it is known."""
         simulator, ledger, keys = self.simulator, current_ledger(), list(rows)
         groups = [keys] if simulator.vectorized and whole else [[key] for key in keys]
@@ -250,12 +301,8 @@ class Runner:
                 raise errors[0]
 
         settings = JobSettings(simulator.timeout, self.may_crash, self._name)
-        with ledger.running(simulator), as_plain_code(int(keys[0][:15], 16)):
-            try:
-                run_jobs(simulator.fn, jobs, simulator.executor, settings, finish)
-            except WorkerDied:
-                self.may_crash = True
-                raise
+        batch = Batch(simulator.fn, jobs, simulator.executor, settings, finish)
+        yield Attempt(simulator, keys, is_new, batch)
 
     def _all_failed(self) -> str:
         return (
@@ -265,14 +312,6 @@ class Runner:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_context": None}
-
-
-def _is_same_result(now: np.ndarray, runs: Sequence[Run]) -> bool:
-    """Whether outputs are those of the first run."""
-    before = np.array([run.outputs for run in runs[:8] if run.signature == runs[0].signature])
-    sizes = np.abs(before[0])
-    allowed = np.minimum(FLOAT32_ROUNDING * sizes, SHARE_OF_SPREAD * np.ptp(before, axis=0))
-    return bool((np.abs(now - before[0]) <= allowed + ROUNDING * sizes.max()).all())
 
 
 def _outcomes(result: Any, count: int, vectorized: bool) -> list[RunOutcome]:

@@ -1,5 +1,6 @@
 """A solver without gradients, callable from a Pyro model."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import Any
@@ -9,10 +10,13 @@ import torch
 from pyro.poutine.runtime import effectful, get_plates
 from torch import Tensor
 
-from ..errors import ModelError, SimulatorError
+from ..errors import ModelError, SimulatorError, require_positive
 from ..private_api import PARTICLE_PLATES
+from .jacobian import Jacobian
+from .run_arrays import arrays_of, runs_from
 from .runner import Runner
 from .signature import Signature
+from .together import together
 
 
 class Simulator:
@@ -20,9 +24,14 @@ class Simulator:
 
     :param fn: Takes one array for each tensor of one sample. Returns an array, or a tuple or dict
         of arrays. A UM-Bridge model also works.
+    :param jacobian: Takes the same arrays, and returns the derivatives of the outputs by them: an
+        array of shape `output.shape + input.shape`, or a tuple with one for each input. Each call
+        counts as a run.
     :param rom: A cheap approximation of `fn`, called in the same way; or a builder of one from
         runs, which has a `build(inputs, outputs)` method. By default, a Gaussian process.
     :param executor: Where runs happen. By default, here and one at a time.
+    :param batch_size: How many runs `fit` should make in each round, such as the number of workers.
+        It then takes fewer rounds, and more runs. By default it takes as few runs as it can.
     :param vectorized: Whether `fn` takes and returns whole batches, along a first dimension.
     :param timeout: Seconds after which a run is stopped, and counts as failed.
     :param retries: How often a failed run is tried again before its input gets zero density.
@@ -34,8 +43,10 @@ class Simulator:
         self,
         fn: Callable[..., Any],
         *,
+        jacobian: Callable[..., Any] | None = None,
         rom: Any = None,
         executor: Executor | None = None,
+        batch_size: int | None = None,
         vectorized: bool = False,
         timeout: float | None = None,
         retries: int = 1,
@@ -45,6 +56,9 @@ class Simulator:
             raise TypeError(f"Simulator needs a function, not {fn!r}.")
         if not (rom is None or callable(rom) or hasattr(rom, "build")):
             raise TypeError(f"rom must be a function or have a build method, but is {rom!r}.")
+        if not (jacobian is None or callable(jacobian)):
+            raise TypeError(f"jacobian must be a function, but is {jacobian!r}.")
+        require_positive(batch_size=batch_size)
         if retries < 0 or not (timeout is None or timeout > 0):
             raise ValueError("retries must not be negative, and timeout must be positive.")
         self.fn = _call_of(fn) if hasattr(fn, "get_input_sizes") else fn
@@ -54,13 +68,31 @@ class Simulator:
         self.num_runs = 0
         """Samples that `fn` has been run on, failed attempts included."""
         self.last_error: BaseException | None = None
+        self.batch_size = batch_size
         self.runner = Runner(self)
+        self.jacobian = jacobian and Jacobian(jacobian, self)
         self._sample_dims: list[int] | None = None
 
     def __call__(self, *inputs: Any) -> Any:
         tensors = [self._as_tensor(value) for value in inputs]
         device = next((value.device for value in tensors if not value.is_cpu), None)
         return _simulate(self, [value.to(device=device) for value in tensors])
+
+    def add_runs(self, inputs: Any, outputs: Any) -> None:
+        """Hand in runs that were made elsewhere, for later fits to learn from.
+
+        Without a `version`, the next fit repeats one of them to test them. Runs whose outputs are
+        not finite are left out.
+
+        :param inputs: An array with a first dimension for the runs, or a tuple with such an array
+            for each argument of `fn`.
+        :param outputs: What `fn` returns, with a first dimension for the runs in each array.
+        """
+        self.runner.add(*runs_from(inputs, outputs))
+
+    def get_runs(self) -> tuple[Any, Any]:
+        """The inputs and outputs of all successful runs, as NumPy arrays for `add_runs`."""
+        return arrays_of(self.runner.journal, self.name)
 
     def _as_tensor(self, value: Any) -> Tensor:
         if isinstance(value, list | tuple) and any(isinstance(part, Tensor) for part in value):
@@ -81,7 +113,7 @@ class Simulator:
         :param afresh: Run the solver even where an earlier run would do.
         """
         inputs = rows.detach().double().cpu().numpy()
-        found, outputs = self.runner.outputs(signature, inputs, afresh=afresh)
+        ((found, outputs),) = together([self.runner.outputs(signature, inputs, afresh=afresh)])
         return found, torch.from_numpy(outputs).to(rows.device)
 
     def run_once(self, inputs: Sequence[Tensor], *, afresh: bool) -> tuple[Signature, Tensor]:
@@ -115,6 +147,24 @@ class Simulator:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "executor": None, "last_error": None}
+
+
+def run_together(calls: Sequence[tuple[Any, Signature, Tensor]]) -> list[Tensor]:
+    """The flat outputs of several calls, each a simulator with rows of inputs, in one round."""
+    groups: defaultdict[tuple[Any, Signature], list[int]] = defaultdict(list)
+    for index, (simulator, signature, _) in enumerate(calls):
+        groups[simulator, signature].append(index)
+    inputs = (
+        torch.cat([calls[i][2] for i in group]).detach().double() for group in groups.values()
+    )
+    tasks = [
+        simulator.runner.outputs(signature, rows.cpu().numpy())
+        for (simulator, signature), rows in zip(groups, inputs)
+    ]
+    found: dict[int, Tensor] = {}
+    for group, (_, outputs) in zip(groups.values(), together(tasks)):
+        found |= zip(group, torch.from_numpy(outputs).split([len(calls[i][2]) for i in group]))
+    return [found[index].to(rows.device) for index, (*_, rows) in enumerate(calls)]
 
 
 @effectful(type="simulate")

@@ -29,6 +29,9 @@ class StoredRuns(Ledger):
         self.simulators: list[Any] = []
         self.earlier = folder.run_names()
         self.unread, self.stored = set(self.earlier), set(self.earlier)
+        self.inherited: set[str] = set()
+        self.counted: dict[str, int] = {}
+        """The attempts of each stored run that has been added to `num_runs`."""
         self._checked: set[tuple[int, Signature]] = set()
         self._has_died: dict[int, bool] = {}
 
@@ -67,7 +70,7 @@ class StoredRuns(Ledger):
             )
         if not is_same:  # First runs may have been cut short, and are no reason to refuse.
             for key in dict(self._successes(position, signature)):
-                self._discard(self._name(simulator, key))
+                self._discard(self.name_of(simulator, key))
             runner.shapes.clear()
         if version is not None or old is None or not (recent and is_same):
             self.versions += [None] * (position + 1 - len(self.versions))
@@ -89,31 +92,41 @@ class StoredRuns(Ledger):
             if run and key and run.outputs is not None and name == f"{position}-{key}.npz":
                 yield key, run
 
-    def recall(self, simulator: Any, key: str) -> Run | None:
-        if (name := self._name(simulator, key)) not in self.unread:
+    def recall(self, simulator: Any, signature: Signature, key: str) -> Run | None:
+        if (name := self.name_of(simulator, key)) not in self.unread:
             return None
         run = self._read(name)
+        if run is not None and key != key_of(signature, run.inputs):
+            return None  # It belongs to a call with other shapes.
         self.unread.discard(name)
-        if run is not None:
+        if run is not None and name not in self.inherited:
+            self.counted[name] = run.attempts
             self.num_runs += run.attempts
             self.num_crashes += 0 if run.outputs is None else run.attempts - 1
         return run
 
-    def recall_all(self, simulator: Any, signature: Signature, names: Collection[str]) -> None:
-        """Put the successful runs among these files into the simulator's memory."""
-        position = self.simulators.index(simulator)
-        for key, _ in list(self._successes(position, signature)):
-            if self._name(simulator, key) in names:
-                simulator.runner.recall(signature, key)
+    def inherit(self, names: Collection[str]) -> None:
+        """Take these files as other fits' runs, which this one has not paid for."""
+        self.inherited |= set(names)
+        self.num_runs -= sum(self.counted.pop(name, 0) for name in names)
+
+    def recall_all(self, simulator: Any, signature: Signature, names: Collection[str]) -> list[Run]:
+        """The successful runs among these files, which are put into the simulator's memory."""
+        simulator.runner.recall_all(signature, ())  # This tests the solver.
+        prefix = f"{self.simulators.index(simulator)}-"
+        keys = [
+            name[len(prefix) :].removesuffix(".npz") for name in names if name.startswith(prefix)
+        ]
+        return simulator.runner.recall_all(signature, keys)
 
     def is_new(self, simulator: Any, key: str) -> bool:
-        return self._name(simulator, key) not in self.stored
+        return self.name_of(simulator, key) not in self.stored
 
     def record(self, simulator: Any, key: str, run: Run) -> None:
-        self.folder.write(f"runs/{(name := self._name(simulator, key))}", run)
+        self.folder.write(f"runs/{(name := self.name_of(simulator, key))}", run)
         self.stored.add(name)
 
-    def _name(self, simulator: Any, key: str) -> str:
+    def name_of(self, simulator: Any, key: str) -> str:
         return f"{self.simulators.index(simulator)}-{key}.npz"
 
     def _read(self, name: str) -> Run | None:

@@ -12,7 +12,7 @@ import torch
 from ..errors import CheckpointError
 
 FORMAT = "pyro_laplace_vi"
-VERSION = 3
+VERSION = 4
 
 
 class DamagedFile(CheckpointError):

@@ -49,6 +49,10 @@ class Folder:
         files = [f for f in (self.path / "runs").glob("*") if RUN_NAME.fullmatch(f.name)]
         return [file.name for file in sorted(files, key=lambda file: -file.stat().st_mtime_ns)]
 
+    def fit_numbers(self) -> list[int]:
+        """Those of the fits after the first."""
+        return sorted(int(f.name) for f in (self.path / "fits").glob("*") if f.name.isdecimal())
+
     def read(self, name: str) -> Any:
         """A file's content, or None if it is missing or damaged. A fit can do without any one."""
         try:
@@ -61,7 +65,7 @@ class Folder:
 
     def write(self, name: str, content: Any) -> None:
         try:
-            (self.path / name).parent.mkdir(exist_ok=True)
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             archive.write(self.path / name, content)
         except OSError as error:
             error.add_note(

@@ -58,23 +58,27 @@ def test_a_numpy_model_without_a_simulator_finds_the_true_mode_or_warns(layout):
     assert (mass_of(problem, result) < 0.05) == bool(caught)
 
 
-def test_a_mirror_image_that_holds_mass_is_reported_and_saved(tmp_path):
+def test_a_mirror_image_that_holds_mass_gets_its_share_or_is_reported(tmp_path):
     problem = Beacons.random(8)
     with pytest.warns(PoorFitWarning, match="another, at other values of 'place'") as caught:
-        result = fit(problem.model, Simulator(problem.solver))
+        result = fit(problem.model, Simulator(problem.solver), correct=False)
     mass = mass_of(problem, result)
     assert 0.5 < mass < 0.95
     ratio = float(str(caught[0].message).split("about ")[1].split()[0])
     assert ratio == pytest.approx(1 / mass - 1, rel=0.1)
     result.save(tmp_path / "fit")
     assert not load(tmp_path / "fit", problem.model, Simulator(problem.solver)).diagnose().adequate
+    places = fit(problem.model, Simulator(problem.solver)).sample(2000)["place"]
+    is_near = (places - result.guide.median()["place"]).norm(dim=1) < 0.5
+    assert is_near.double().mean().item() == pytest.approx(mass, abs=0.04)
 
 
-def test_a_start_in_the_false_mode_is_kept_and_the_true_one_is_reported():
+def test_a_start_in_the_false_mode_keeps_the_guide_there_and_not_the_answer():
     problem = Beacons.random(6)
     guide = AutoFullCovariance(problem.model, init_loc=[0.0, -0.3])
-    with pytest.warns(PoorFitWarning, match="another, at other values"):
-        assert mass_of(problem, fit(problem.model, Simulator(problem.solver), guide=guide)) < 0.01
+    result = fit(problem.model, Simulator(problem.solver), guide=guide)
+    assert mass_of(problem, result) < 0.01
+    assert problem.mass_near(result.sample()["place"].median(0).values) > 0.95
 
 
 @pytest.mark.parametrize("options", [dict, lambda: {"loss": ScoreELBO()}])
@@ -107,7 +111,7 @@ def waves(solve):
 
 
 @pytest.mark.parametrize("budget", [30, 60, 90])
-def test_a_race_between_starts_is_not_changed_by_a_small_budget(tmp_path, budget):
+def test_a_search_in_waves_is_not_changed_by_a_small_budget(tmp_path, budget):
     unbroken, solve = fit(waves, Simulator(wave)), Simulator(wave, version="1")
     assert unbroken.guide.median()["theta"].tolist() == pytest.approx([1.4, 0.5], abs=0.01)
     with pytest.warns(ConvergenceWarning, match="max_runs"):
@@ -233,7 +237,7 @@ def test_a_checkpoint_of_an_old_solver_is_refused_unless_vouched_for(changing, t
     change()
     with pytest.raises(CheckpointError, match=r"has changed.*version='unversioned'"):
         fit(model, solve := Simulator(fn), checkpoint=tmp_path, seed=seed)
-    assert solve.num_runs == 1
+    assert solve.num_runs == 2  # The second shows that the first did not differ by chance.
     assert_exact(fit(model, Simulator(fn, version="unversioned"), checkpoint=tmp_path))
 
 

@@ -306,13 +306,13 @@ def test_no_first_run_is_reused_once_the_solver_is_mended(tmp_path):
     outputs = []
 
     def unfinished_model(solve):
-        outputs[:] = [solve(torch.full((2,), float(i)))[0].item() for i in range(1, 9)]
+        outputs[:] = solve(torch.ones(2)).tolist()
         raise KeyboardInterrupt
 
     for fn in (lambda theta: 2 * solver(theta), solver):
         with pytest.raises(KeyboardInterrupt):
             fit(unfinished_model, Simulator(fn), checkpoint=tmp_path)
-    assert outputs == list(range(1, 9))
+    assert outputs == [1, 1, 2, 0]
 
 
 def test_a_model_that_cannot_take_the_usual_outputs_is_told_their_shape():

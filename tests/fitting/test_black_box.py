@@ -50,11 +50,8 @@ def decay_model(solve, prior_sd=0.5):
 
 
 @cache
-def best_decay_gaussian(prior_sd=0.5, ripples=0.0):
-    """By quadrature and L-BFGS on the ELBO, written out by hand in the logs of the latents.
-
-    :param ripples: A variance that is added to each squared residual.
-    """
+def best_decay_gaussian(prior_sd=0.5):
+    """By quadrature and L-BFGS on the ELBO, written out by hand in the logs of the latents."""
     line, mass = map(torch.as_tensor, np.polynomial.hermite_e.hermegauss(9))
     z, weights = torch.cartesian_prod(*[line] * 3), torch.cartesian_prod(*[mass] * 3).prod(1)
     loc = torch.tensor([0.4, -0.2, -3.0], dtype=torch.float64, requires_grad=True)
@@ -63,7 +60,7 @@ def best_decay_gaussian(prior_sd=0.5, ripples=0.0):
     def loss():
         optimiser.zero_grad()
         logs = loc + z @ factor.tril().T
-        squares = (decay(logs.exp().T[..., None]) - Y).square() + ripples
+        squares = (decay(logs.exp().T[..., None]) - Y).square()
         log_likelihood = -squares.sum(1) / (2 * logs[:, 2].exp() ** 2) - len(Y) * logs[:, 2]
         log_prior = -logs[:, :2].square().sum(1) / (2 * prior_sd**2) - 2 * (logs[:, 2] + 3) ** 2
         elbo = (
@@ -140,7 +137,7 @@ def test_simulators_need_few_runs(problem, limit, runs):
     solve = Simulator(problem.solver)
     result = fit(problem.model(solve))
     assert kl(result.guide, black_box.best_gaussian(problem)) < limit
-    assert result.history[-1].num_runs == solve.num_runs <= runs
+    assert result.history[-1].num_runs <= result.num_runs == solve.num_runs <= runs
 
 
 @needs_posteriordb
@@ -148,7 +145,7 @@ def test_lynx_hare_escapes_its_false_modes():
     result = fit(black_box.lynx_hare(POSTERIORDB, Simulator(black_box.lotka_volterra)))
     reference = load_reference(POSTERIORDB, "hudson_lynx_hare-lotka_volterra")
     assert max(draw_errors(result.sample(NUM_DRAWS), reference)) < 0.25
-    assert result.num_runs <= 600
+    assert result.num_runs <= 300
 
 
 class Nearest:
@@ -184,13 +181,10 @@ def test_a_good_rom_saves_runs():
 
 
 @poor_fit
-def test_a_solver_too_rough_for_any_rom_falls_back_on_the_unbiased_estimator():
-    def rough(theta):
-        return numpy_decay(theta) + 0.02 * np.sin(1e6 * theta.sum() * np.arange(1, 13))
-
-    result = fit(decay_model(Simulator(rough)))
-    # Averaged over its ripples, each squared residual gains their variance.
-    assert kl(result.guide, best_decay_gaussian(ripples=0.02**2 / 2)) < 0.1
+def test_a_jump_around_a_simulator_falls_back_on_the_unbiased_estimator(truth):
+    solve = Simulator(numpy_decay)
+    result = fit(decay_model(lambda theta: solve(theta) + 1e-3 * (40 * theta[0]).floor() % 2e-3))
+    assert "multifidelity" in result.reason and kl(result.guide, truth) < 0.1
 
 
 @poor_fit

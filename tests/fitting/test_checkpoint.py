@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pyro
-import pyro.distributions as dist
 import pytest
 import torch
 
@@ -81,7 +79,7 @@ def test_a_larger_budget_or_another_seed_builds_on_the_runs(tmp_path, seed):
         fit(problem.model(Simulator(problem.solver)), checkpoint=tmp_path, max_runs=70)
     solve = Simulator(problem.solver)
     result = fit(problem.model(solve), checkpoint=tmp_path, seed=seed)
-    assert result.num_runs == 70 + solve.num_runs < 160
+    assert result.num_runs == (0 if seed else 70) + solve.num_runs and solve.num_runs < 60
     assert kl(result.guide, black_box.best_gaussian(problem)) < 0.1
 
 
@@ -97,23 +95,22 @@ def other_solver(theta, factor=2):
     return factor * numpy_decay(theta)
 
 
-def other_data():
-    solve = Simulator(numpy_decay)
-    return decay_model(lambda theta: solve(theta) + 1e-6)
-
-
-def other_sites():
-    model = decay_model(Simulator(numpy_decay))
-    return lambda: (model(), pyro.sample("more", dist.Normal(0.0, 1.0)))
+@pytest.mark.parametrize("other", [decay_model(decay, 0.6), decay_model(lambda x: decay(x) + 1e-6)])
+@poor_fit
+def test_with_no_runs_to_share_another_models_checkpoint_is_refused(tmp_path, other):
+    fit(decay_model(decay), checkpoint=tmp_path)
+    with pytest.raises(CheckpointError, match="the data, priors or likelihood differ"):
+        fit(other, checkpoint=tmp_path)
 
 
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        (other_data, "the data, priors or likelihood differ"),
-        (lambda: decay_model(Simulator(numpy_decay), 0.6), "the data, priors or likelihood differ"),
+        (
+            lambda: decay_model(partial(lambda f, x: f(x[0]) * x[1], Simulator(np.exp))),
+            "other sizes",
+        ),
         (lambda: decay_model(Simulator(partial(other_solver, factor=1.01))), "has changed"),
-        (other_sites, "were .* and are now"),
         (lambda: decay_model(decay), "simulator sizes"),
         (lambda: decay_model(Simulator(other_solver)), "'other_solver' has changed.*version="),
     ],

@@ -9,6 +9,7 @@ from arviz_stats.base import array_stats
 from pyro.infer import MCMC, NUTS
 from pyro.infer.reparam import NeuTraReparam
 
+from benchmarks.problems import awkward_solvers
 from pyro_laplace_vi import (
     AutoFullCovariance,
     AutoMeanField,
@@ -92,7 +93,16 @@ def test_with_a_simulator_it_spends_runs_only_when_asked(options):
     result, truth = fit(decay_model(solve), **options()), fit(decay_model(decay)).diagnose()
     assert result.diagnose().log_evidence == pytest.approx(truth.log_evidence, abs=0.15)
     assert solve.num_runs == result.num_runs
-    assert result.diagnose(num_runs=128).num_draws == 128 == solve.num_runs - result.num_runs
+    assert result.diagnose(num_runs=128).num_draws >= 128 == solve.num_runs - result.num_runs
+
+
+def test_new_runs_can_belie_the_rom_of_a_corrected_fit():
+    problem, bend = awkward_solvers.curve(), [0.0]
+    solve = Simulator(lambda t: problem.solver(t) + bend[0] * t[0] ** 2, version="1")
+    result = fit(problem.model(solve))
+    assert result.diagnose(num_runs=32).adequate
+    bend[0] = 0.2
+    assert "not confirmed the ROM" in result.diagnose(num_runs=64).verdict
 
 
 def test_resampling_recovers_skew():
