@@ -51,7 +51,7 @@ def main(argv: list[str]) -> None:
         fits = collect(_run(options), out / "simulators.json")
         if fits.empty:
             parser.error("none of these methods is run on these problems")
-        title = "Runs, score (KL on the sines and the epidemic, else the larger error) and time less the solver's"
+        title = "Runs, score (KL on the sines and the epidemic, else the larger error) and own time"
         print_table(title, _summarise(fits))
         targets = {name: CASES[name](root).target for name in fits["problem"].unique()}
         plot_fits(fits, targets, out / "simulators.png")

@@ -107,7 +107,7 @@ class NoisyJoint(Joint):
         return self._laplace(rows, step, precision)[0]
 
     def _with_scales(self, x: Tensor) -> Tensor:
-        """Each row with its outputs and their log weight, and then the scale of each one's noise."""
+        """Each row with its outputs and their log weight, and then the scales of their noise."""
         rows = self.solved(x)
         scales = [
             noise.scales(inputs) if noise.scales else rows.new_ones(len(rows), len(noise.rest))

@@ -170,7 +170,7 @@ class Rom:
     def noisy_spread(self) -> float:
         """How much wider than the posterior the runs of a noisy solver should lie.
 
-        Each output's slope has an error of its own. Those add up, unless the runs lie further apart.
+        Each output's slope has an error of its own. Those add up, unless runs lie further apart.
         """
         size = self.batches[0].outputs.shape[1]
         return WIDENING * min(max(size / FEW_OUTPUTS, 1.0) ** 0.5, MAX_SPREAD)
