@@ -2,9 +2,10 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from copy import copy, deepcopy
+from functools import partial
 from typing import Any, Never
 from weakref import WeakSet
 
@@ -29,7 +30,7 @@ from .infer.estimators.score import ScoreEstimator
 from .infer.status import EXPLANATIONS, Status
 from .model.data import private_copy
 from .model.handlers import refuse_enclosing_handlers
-from .model.joint import OutputsChanged
+from .model.joint import Joint, OutputsChanged
 from .model.misfit import is_misfit
 from .model.program import Model, Program
 from .model.threads import threads_for
@@ -37,6 +38,7 @@ from .private_api import tree_map
 from .pyro_api.guides.base import BaseGuide
 from .results.answer import Answer
 from .results.fitted_model import FittedModel
+from .results.labels import Labels
 from .results.result import Result
 from .seeding import PROCESS_LOCK, new_seed, seeded
 from .simulators.ledger import Ledger, OutOfRuns, current_ledger
@@ -57,6 +59,8 @@ def fit(
     optim: PyroOptim | None = None,
     tolerance: float | None = None,
     correct: bool = True,
+    coords: Mapping[str, Iterable[Any]] | None = None,
+    dims: Mapping[str, Sequence[str]] | None = None,
     seed: int | None = None,
     max_steps: int = 1000,
     max_runs: int | None = None,
@@ -75,6 +79,8 @@ def fit(
         default 0.1, or 0.2 for a model whose runs are paid for.
     :param correct: Whether to go on from a guide that misses the tolerance, by importance sampling
         or Markov chains, until the answer is within it.
+    :param coords: Labels for the entries of each plate or other dimension, by its name.
+    :param dims: Names for the last dimensions of a site, where those are not plates.
     :param seed: Makes the fit repeatable. By default it is drawn from torch's global generator,
         which is otherwise left alone.
     :param max_runs: The most simulator runs to spend, or evaluations of a model without gradients.
@@ -102,7 +108,8 @@ def fit(
             if guide is not None:
                 earlier.let_go_of(guide)
         program = Program(model, *tree_map(private_copy, (args, model_kwargs or {})))
-        result = _run_stages(program, guide, settings, ledger)
+        label = partial(Labels.of, coords=coords, dims=dims)
+        result = _run_stages(program, guide, settings, ledger, label)
     if result.status not in (Status.CONVERGED, Status.STOPPED):
         warnings.warn(result.message, ConvergenceWarning, stacklevel=2)
     elif result.num_failures:
@@ -114,14 +121,20 @@ def fit(
 
 
 def _run_stages(
-    program: Program, guide: BaseGuide | None, settings: Settings, ledger: Ledger
+    program: Program,
+    guide: BaseGuide | None,
+    settings: Settings,
+    ledger: Ledger,
+    label: Callable[[Joint], Labels],
 ) -> Result:
     """Analyse, optimise, wrap, check and correct. Go round again from any far heavier mode."""
     seed = new_seed()
     may_move = guide is None or (guide.prototype_trace is None and not guide.has_given_start)
-    optimisation, ending = _analyse_and_optimise(program, guide, settings, ledger, may_move)
+    optimisation, ending, labels = _analyse_and_optimise(
+        program, guide, settings, ledger, may_move, label
+    )
     for moves in range(MAX_MOVES + 1):
-        result = _wrap(optimisation, ending, seed, has_moved=moves > 0)
+        result = _wrap(optimisation, ending, program, labels, seed, has_moved=moves > 0)
         may_correct = optimisation.problem.corrects
         findings = _check(result, may_correct)
         if not (findings and findings.heavier_mode and may_move) or moves == MAX_MOVES:
@@ -134,8 +147,13 @@ def _run_stages(
 
 
 def _analyse_and_optimise(
-    program: Program, guide: BaseGuide | None, settings: Settings, ledger: Ledger, explore: bool
-) -> tuple[Optimisation, Ending]:
+    program: Program,
+    guide: BaseGuide | None,
+    settings: Settings,
+    ledger: Ledger,
+    explore: bool,
+    label: Callable[[Joint], Labels],
+) -> tuple[Optimisation, Ending, Labels]:
     """The first steps can show the analysis to be wrong, in two ways. It is then made again."""
     nesting = Nest.FIELD if settings.loss is settings.optim is None else Nest.BLOCKS
     if isinstance(settings.loss, ScoreEstimator):  # It takes no second derivatives.
@@ -143,10 +161,11 @@ def _analyse_and_optimise(
     may_reshape = guide is None or guide.prototype_trace is None
     while True:
         analysis = analyse(program, guide, nesting=nesting)
+        labels = label(analysis.joint)  # A wrong label should not wait for the fit to end.
         start = analysis.guide.read().on(analysis.joint)
         try:
             optimisation = Optimisation(Problem(analysis, settings, start, explore), ledger)
-            return optimisation, optimisation.run()
+            return optimisation, optimisation.run(), labels
         except Unsound:  # The structure does not hold near the posterior.
             if guide is not None:
                 raise
@@ -158,7 +177,14 @@ def _analyse_and_optimise(
             ledger.start_over()
 
 
-def _wrap(optimisation: Optimisation, ending: Ending, seed: int, has_moved: bool) -> Result:
+def _wrap(
+    optimisation: Optimisation,
+    ending: Ending,
+    program: Program,
+    labels: Labels,
+    seed: int,
+    has_moved: bool,
+) -> Result:
     problem, history = optimisation.problem, optimisation.history
     (guide, joint, choice, *_), ledger, last = problem.analysis, history.ledger, history.last
     posterior, misfit, description = last.posterior, False, None
@@ -178,9 +204,10 @@ def _wrap(optimisation: Optimisation, ending: Ending, seed: int, has_moved: bool
         *outcome,
         history.steps,
         Answer(posterior, check),
-        FittedModel.of(joint, description),
+        FittedModel.of(joint, description, program),
         ledger,
         seed,
+        _labels=labels,
     )
 
 
@@ -194,7 +221,7 @@ def _check(result: Result, may_correct: bool) -> Findings | None:
 
 def _correct(result: Result, progress: bool) -> None:
     """Ctrl-C keeps the draws of the last whole round."""
-    with tqdm(desc="correct", unit=" rounds", disable=not progress, leave=False, delay=0.1) as bar:
+    with tqdm(desc="correct", unit=" rounds", disable=not progress, leave=False, delay=1) as bar:
         try:
             with closing(result.correct()) as rounds:
                 for draws in rounds:

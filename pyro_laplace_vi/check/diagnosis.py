@@ -9,9 +9,10 @@ from ..approx.draws import Draws
 from ..approx.posterior import LocalFit
 from ..gaussian.families import DiagonalGaussian, Gaussian
 from ..infer.modes import RIVAL_NATS
+from ..infer.status import EXPLANATIONS, Status
 from ..tolerance import CORRECTION_SHARE
 from .comparison import FEW_DRAWS, Comparison
-from .importance import MAX_PARETO_K, are_reliable, effective_size, pareto_smoothed
+from .importance import are_reliable, effective_size, pareto_smoothed
 from .other_modes import Modes
 
 # The most variance in the log ratio that each group of locals may add.
@@ -49,14 +50,18 @@ class Diagnosis:
     verdict: str
 
     def __str__(self) -> str:
+        return self.verdict
+
+    def figures(self) -> str:
+        """The numbers behind the verdict, in one line."""
         return (
-            f"{self.verdict}\nPareto k {self.pareto_k:.2f}; effective sample size {self.ess:,.0f} "
+            f"Pareto k {self.pareto_k:.2f}; effective sample size {self.ess:,.0f} "
             f"of {self.num_draws:,}; ELBO {self.elbo:.2f} +/- {self.elbo_se:.2g}; log evidence "
             f"{self.log_evidence:.2f} +/- {self.log_evidence_se:.2g}."
         )
 
     def _repr_html_(self) -> str:
-        return "".join(f"<p>{escape(line)}</p>" for line in str(self).splitlines())
+        return f"<details><summary>{escape(self.verdict)}</summary>{self.figures()}</details>"
 
 
 class Findings(NamedTuple):
@@ -119,12 +124,12 @@ def judge(
             if math.isnan(draws.log_evidence)
             else (draws.log_evidence, draws.log_evidence_se)
         )
-    elif adequate and k > MAX_PARETO_K:
-        finding += " Pareto k is high, but the weights hardly change any mean or sd."
     finding += _COPIES * any(mode.is_copy for mode in findings.modes.others)
     elbo_se = float(ratios.std()) / math.sqrt(len(ratios)) if len(ratios) > 1 else math.nan
     figures = k, ess, count, float(ratios.mean()), elbo_se, *evidence
-    return Diagnosis(converged, adequate, *figures, f"{message} {finding}")
+    is_plain = adequate and message == EXPLANATIONS[Status.CONVERGED]
+    verdict = f"{message[:-1]}, and t{finding[1:]}" if is_plain else f"{message} {finding}"
+    return Diagnosis(converged, adequate, *figures, verdict)
 
 
 def _verdict_on_draws(findings: Findings, draws: Draws) -> tuple[bool, str]:

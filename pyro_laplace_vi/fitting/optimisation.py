@@ -43,7 +43,7 @@ class Optimisation:
     def run(self) -> Ending:
         """Take steps until one ends the route. However it ends, the guide is in a good state."""
         settings = self.problem.settings
-        bar = tqdm(desc="fit", unit=" steps", disable=not settings.progress, leave=False)
+        bar = tqdm(desc="fit", unit=" steps", disable=not settings.progress, leave=False, delay=1)
         with bar, threads_for(self.problem.joint):
             try:
                 try:

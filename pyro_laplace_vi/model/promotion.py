@@ -23,7 +23,7 @@ _BUFFER_MAKERS = {
     f"{prefix}{kind}{suffix}"
     for kind in ("zeros", "ones", "empty", "full")
     for prefix, suffix in (("", ""), ("", "_like"), ("new_", ""))
-}
+} | {"new"}
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
 

@@ -5,10 +5,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 from ..errors import ModelError
 from ..fitting.identity import has_same_readings
+from ..model.data import is_categorical, private_copy
 from ..model.density import Params
 from ..model.joint import Joint
+from ..model.program import Program
+from ..private_api import tree_map
 from ..pyro_api import store
 from ..seeding import PROCESS_LOCK
 
@@ -24,12 +29,43 @@ class FittedModel:
     """What the model computed at a few points, unless that would have cost runs."""
     versions: list[Any]
     """The version of each call's simulator."""
+    categories: dict[int | str, Any]
+    """Those of each argument that was a categorical column, by its position or its name."""
 
     @classmethod
-    def of(cls, joint: Joint, description: dict[str, Any] | None) -> Self:
+    def of(cls, joint: Joint, description: dict[str, Any] | None, given: Program) -> Self:
+        """`given` has the arguments as the user gave them."""
         entries = {name: entry for name in joint.params if (entry := store.stored(name))}
         versions = [simulator.version for simulator in joint.simulators]
-        return cls(joint.plain, entries, joint.param_values(), description, versions)
+        arguments = [*enumerate(given.args), *given.kwargs.items()]
+        categories = {
+            key: value.dtype.categories for key, value in arguments if is_categorical(value)
+        }
+        return cls(joint.plain, entries, joint.param_values(), description, versions, categories)
+
+    def coded_as_in_the_fit(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Copies, in which a category has the code that it had. New categories follow the old."""
+
+        def coded(key: int | str, value: Any) -> Any:
+            known = self.categories.get(key)
+            is_text = (
+                is_categorical(value) or np.asarray(value).dtype.kind in "OU"
+                if known is not None
+                else False
+            )
+            if not is_text:
+                return tree_map(private_copy, value)
+            import pandas as pd
+
+            new = (
+                pd.Index(pd.Series(value).dropna().tolist()).unique().difference(known, sort=False)
+            )
+            return pd.Series(pd.Categorical(np.asarray(value), known.append(new)))
+
+        coded_args = tuple(coded(position, value) for position, value in enumerate(args))
+        return coded_args, {name: coded(name, value) for name, value in kwargs.items()}
 
     @contextmanager
     def in_place(self) -> Iterator[None]:

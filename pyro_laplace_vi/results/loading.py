@@ -39,6 +39,7 @@ from ..storage import archive
 from ..tolerance import DEFAULT_TOLERANCE
 from .answer import Answer
 from .fitted_model import FittedModel
+from .labels import Labels
 from .result import Result
 
 _GUIDES = {
@@ -92,7 +93,7 @@ def load(
     if difference is not None or not is_same_guide(saved["values"], guide):
         raise CheckpointError(f"{path} is from another fit: {difference or 'its guide differs'}.")
     guide.load_values(saved["values"])
-    posterior, fitted = guide.posterior(), FittedModel.of(joint, saved["model"])
+    posterior, fitted = guide.posterior(), FittedModel.of(joint, saved["model"], program)
     fitted = replace(fitted, versions=saved.get("versions", fitted.versions))
     ledger.num_runs, ledger.num_crashes, ledger.num_failures = saved["counts"]
     paid = _paid_runs(saved, joint, posterior.gaussian)
@@ -105,7 +106,8 @@ def load(
     draws = tree_map_only(Tensor, lambda part: part.to(origin.loc.device), saved.get("draws"))
     answer = Answer(posterior, check, draws and Draws(**draws))
     misses = saved.get("guide_misses", False)
-    return Result(*outcome, answer, fitted, ledger, saved["seed"], diagnosis, misses)
+    labels = Labels(*saved.get("labels", [{}, {}]))
+    return Result(*outcome, answer, fitted, ledger, saved["seed"], diagnosis, misses, labels)
 
 
 def _paid_runs(saved: dict[str, Any], joint: Joint, q: Gaussian) -> PaidRuns:

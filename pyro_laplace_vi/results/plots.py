@@ -4,39 +4,90 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from ..fitting.history import Step
 from .extras import require
+from .labels import Labels
 
-MAX_MARGINALS = 12
-MAX_CORRELATED = 30
+MAX_PANELS, COLUMNS = 12, 4
+MAX_CORRELATED = 16
+# More entries than this cannot be labelled one by one.
+MAX_FOREST = 24
 
 
-def plot_fit(history: Sequence[Step], labels: list[str], draws: np.ndarray, title: str) -> Any:
-    """`draws` has a column for each label."""
+def plot_fit(history: Sequence[Step], draws: dict[str, Tensor], labels: Labels, title: str) -> Any:
     pyplot = require("matplotlib.pyplot", "matplotlib")
-    labels = [label.replace("$", r"\$") for label in labels]  # Names are not mathtext.
-    count = min(len(labels), MAX_MARGINALS)
-    rows = -(-count // 6)
-    figure = pyplot.figure(figsize=(13, 4 + 1.8 * rows), layout="constrained")
+    columns = {name: v.reshape(len(v), -1).double().cpu().numpy() for name, v in draws.items()}
+    widths = [values.shape[1] for values in columns.values()]
+    heights = [
+        max(1.8, *(0.7 + 0.17 * n for n in widths[i : i + COLUMNS] if n <= MAX_FOREST), 0)
+        for i in range(0, len(widths), COLUMNS)
+    ]
+    figure = pyplot.figure(figsize=(13, 4.4 + sum(heights)), layout="constrained")
     figure.suptitle(title)
-    top, bottom = figure.subfigures(2, height_ratios=[4, 1.8 * rows])
+    top, bottom = figure.subfigures(2, height_ratios=[4.4, sum(heights)])
     convergence, correlations, pair = top.subplots(1, 3, gridspec_kw={"wspace": 0.08})
     _convergence(convergence, history)
-    matrix = np.atleast_2d(np.corrcoef(draws.T))
-    _correlations(correlations, matrix, labels)
-    _pair(pair, draws, matrix, labels)
-    for position, panel in enumerate(bottom.subplots(rows, min(count, 6), squeeze=False).flat):
-        if position >= count:
-            panel.set_axis_off()
-            continue
-        column = draws[:, position]
-        panel.hist(column, 40, range=tuple(np.quantile(column, [0.001, 0.999])), density=True)
-        for level, style in zip(np.quantile(column, [0.05, 0.5, 0.95]), ":-:"):
-            panel.axvline(level, color="black", linestyle=style, linewidth=1)
-        panel.set(title=labels[position], yticks=[])
+    leading, names = _leading_entries(draws, columns, labels)
+    matrix = np.atleast_2d(np.corrcoef(leading.T))
+    _correlations(correlations, matrix, names)
+    _pair(pair, leading, matrix, names)
+    shape = len(heights), min(len(widths), COLUMNS)
+    panels = list(bottom.subplots(*shape, squeeze=False, height_ratios=heights).flat)
+    for panel, (name, values) in zip(panels, columns.items()):
+        panel.set_title(_as_text(name))
+        if values.shape[1] == 1:
+            _histogram(panel, values[:, 0])
+        else:
+            entries = list(map(_as_text, labels.along(name, draws[name].shape[1:])))
+            (_forest if len(entries) <= MAX_FOREST else _band)(panel, values, entries)
+    for panel in panels[len(widths) :]:
+        panel.set_axis_off()
     pyplot.close(figure)  # A notebook shows it once, as the value of the cell.
     return figure
+
+
+def _as_text(label: str) -> str:
+    return label.replace("$", r"\$")  # Names are not mathtext.
+
+
+def _leading_entries(
+    draws: dict[str, Tensor], columns: dict[str, np.ndarray], labels: Labels
+) -> tuple[np.ndarray, list[str]]:
+    """The first entry of each site that varies, then the second, and so on, with their labels."""
+    joined, names = np.concatenate(list(columns.values()), 1), labels.rows(draws)
+    ranks = np.concatenate([np.arange(values.shape[1]) for values in columns.values()])
+    order = ranks.argsort(kind="stable")
+    chosen = np.sort(order[(joined != joined[0]).any(0)[order]][:MAX_CORRELATED])
+    return joined[:, chosen], [_as_text(names[index]) for index in chosen]
+
+
+def _histogram(panel: Any, column: np.ndarray) -> None:
+    panel.hist(column, 40, range=tuple(np.quantile(column, [0.001, 0.999])), density=True)
+    for level, style in zip(np.quantile(column, [0.05, 0.5, 0.95]), ":-:"):
+        panel.axvline(level, color="black", linestyle=style, linewidth=1)
+    panel.set_yticks([])
+
+
+def _forest(panel: Any, values: np.ndarray, entries: list[str]) -> None:
+    low, lower, median, upper, high = np.quantile(values, [0.05, 0.25, 0.5, 0.75, 0.95], axis=0)
+    rows = np.arange(len(entries))
+    panel.hlines(rows, low, high, linewidth=1)
+    panel.hlines(rows, lower, upper, linewidth=3)
+    panel.plot(median, rows, "ko", markersize=3)
+    panel.set_yticks(rows, entries, fontsize=9)
+    panel.set(ylim=(len(entries) - 0.5, -0.5), xlabel="median, 50% and 90%")
+
+
+def _band(panel: Any, values: np.ndarray, entries: list[str]) -> None:
+    low, median, high = np.quantile(values, [0.05, 0.5, 0.95], axis=0)
+    steps = np.arange(len(entries))
+    panel.fill_between(steps, low, high, alpha=0.3, step="mid", linewidth=0)
+    panel.step(steps, median, where="mid", linewidth=1)
+    ticks = np.linspace(0, len(entries) - 1, 4).round().astype(int)
+    panel.set_xticks(ticks, [entries[index] for index in ticks], fontsize=9)
+    panel.set_ylabel("median and 90%")
 
 
 def _convergence(panel: Any, history: Sequence[Step]) -> None:

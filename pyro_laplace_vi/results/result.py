@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from html import escape
 from typing import TYPE_CHECKING, Any, cast
@@ -24,7 +24,9 @@ from ..gaussian.draws import SUMMARY_DRAWS
 from ..gaussian.families import Gaussian
 from ..infer.status import EXPLANATIONS, Status
 from ..model.layout import Layout
+from ..model.program import Model, Program
 from ..model.threads import threads_for
+from ..model.values import site_values
 from ..pyro_api.guides.base import BaseGuide
 from ..seeding import seeded
 from ..simulators.ledger import Ledger
@@ -32,10 +34,12 @@ from ..storage import archive
 from .answer import Answer
 from .fitted_model import FittedModel
 from .inference_data import in_chain_order, to_inference_data
-from .plots import MAX_CORRELATED, MAX_MARGINALS, plot_fit
+from .labels import Labels
+from .plots import MAX_PANELS, plot_fit
 from .posterior_guide import PosteriorGuide
+from .prediction import predict
 from .sampling import check_request, sites_at
-from .summary import labels_of, summarise
+from .summary import summarise
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -62,6 +66,7 @@ class Result:
     """The latest check. `fit` makes one if it converges."""
     _guide_misses: bool = False
     """Whether the guide alone is outside the tolerance, and its correction is the answer."""
+    _labels: Labels = field(default_factory=lambda: Labels({}, {}))
     _calls: int = 0
 
     @property
@@ -70,7 +75,7 @@ class Result:
         if self._guide_misses:
             message = (
                 "This guide alone misses the tolerance, so fit corrected it. For the corrected "
-                "answer, give result.posterior to Predictive, or use result.sample."
+                "answer, give result.posterior to Predictive, or use result.predict."
             )
             warnings.warn(message, PoorFitWarning, stacklevel=2)
         return self._guide
@@ -129,10 +134,7 @@ class Result:
             not.
         :param seed: By default each call gives new draws, in a sequence fixed by the fit's seed.
         """
-        if seed is None:
-            self._calls += 1
-            seed = self._seed + self._calls
-        layout = self._layout
+        layout, seed = self._layout, self._next_seed() if seed is None else seed
         names = [*layout.sites, *layout.free_derived] if sites is None else sites
         names = [names] if isinstance(names, str) else names
         check_request(layout, num_samples, names)
@@ -141,6 +143,44 @@ class Result:
             answer = self._answer_for(num_samples, resample)
             blocks = answer.points(num_samples, answer.choose(num_samples))
             return sites_at(self._model.joint, blocks, num_samples, names)
+
+    def predict(
+        self,
+        *args: Any,
+        num_samples: int = 1000,
+        sites: Sequence[str] | None = None,
+        model: Model | None = None,
+        model_kwargs: dict[str, Any] | None = None,
+        seed: int | None = None,
+    ) -> dict[str, Any]:
+        """Run the model on new arguments under the posterior, and draw its observed sites anew.
+
+        A plate that is longer than it was gets its further entries from the model, given each
+        draw. With no arguments, those of the fit are used.
+
+        :param sites: By default all but the fitted latents. "_RETURN" is what the model returns.
+        :param model: Another function to run. Its sites get the draws of those with their names.
+        :param seed: As for `sample`.
+        """
+        require_positive(num_samples=num_samples)
+        layout, joint = self._layout, self._model.joint
+        program = joint.program
+        if args or model_kwargs or model:
+            args, kwargs = self._model.coded_as_in_the_fit(args, model_kwargs or {})
+            program = Program(model or program.model, args, kwargs)
+        names = [*layout.sites, *(n for n in layout.enumerated if n in layout.free_derived)]
+        seed, runs_model = (
+            self._next_seed() if seed is None else seed,
+            bool(layout.moving or layout.enumerated),
+        )
+        with self._in_use(runs_model, is_paid=True), seeded(seed):
+            answer = self._answer_for(num_samples, None)
+            blocks = (
+                site_values(joint.program, layout, x, names, joint.plan.work)
+                for x in answer.points(num_samples, answer.choose(num_samples))
+            )
+            sites = [sites] if isinstance(sites, str) else sites
+            return predict(program.on_all_rows(), blocks, num_samples, sites, layout.dtype)
 
     def summary(
         self,
@@ -160,7 +200,7 @@ class Result:
         """
         names, held = self._small_sites() if sites is None else sites, self._answer.draws
         count = self._usual_count() if num_samples is None else num_samples
-        table = summarise(self.sample(count, sites=names, resample=resample, seed=0))
+        table = summarise(self.sample(count, sites=names, resample=resample, seed=0), self._labels)
         if held is not None and resample is not False:
             table["mcse"] = table["sd"] / math.sqrt(min(held.ess, count))
         return table
@@ -180,7 +220,13 @@ class Result:
             )
         return cast(Diagnosis, self.diagnosis)
 
-    def to_arviz(self, num_samples: int = 2000, *, log_likelihood: bool | None = None) -> Any:
+    def to_arviz(
+        self,
+        num_samples: int = 2000,
+        *,
+        log_likelihood: bool | None = None,
+        predictive: bool | None = None,
+    ) -> Any:
         """The data in ArviZ's form, with plates as dimensions, and the verdict in its `attrs`.
 
         Only draws from Markov chains are given as several chains, with `sample_stats`. Any others
@@ -188,18 +234,20 @@ class Result:
 
         :param log_likelihood: Whether to include it. By default yes, unless it would cost
             simulator runs or hold over 4 GB.
+        :param predictive: The same for the posterior predictive, prior and prior predictive groups.
         """
         joint, count = self._model.joint, num_samples
-        if log_likelihood is None:
-            log_likelihood = (
-                not joint.layout.calls and count * joint.layout.num_observed <= budget.MAX_OUTPUT
-            )
+        room = (
+            0 if joint.layout.calls else budget.MAX_OUTPUT / count / (joint.layout.num_observed + 1)
+        )
+        log_likelihood = room >= 1 if log_likelihood is None else log_likelihood
+        predictive = room >= 3 if predictive is None else predictive
         names = [
             *self._small_sites(),
             *(n for n in joint.layout.enumerated if n in joint.layout.free_derived),
         ]
         check_request(joint.layout, count, names)
-        with self._in_use(True, is_paid=log_likelihood), seeded(0):
+        with self._in_use(True, is_paid=log_likelihood or predictive), seeded(0):
             answer = self._answer_for(count, None)
             chosen, stats = in_chain_order(answer.draws, count) or (answer.choose(count), {})
             blocks: Iterable[Tensor] = answer.points(count, chosen)
@@ -208,29 +256,23 @@ class Result:
             x = joint.solved(torch.cat(list(blocks))) if log_likelihood else None
             verdict = self.diagnosis.verdict if self.diagnosis else self.message
             attrs = {"status": self.status.value, "verdict": verdict}
-            return to_inference_data(joint, draws, x, stats, attrs)
+            return to_inference_data(joint, draws, x, stats, attrs, self._labels, predictive)
 
     def plot(self, sites: Sequence[str] | None = None) -> Any:
         """A matplotlib figure of convergence, marginals, correlations and the most correlated pair.
 
-        :param sites: By default the latents, smallest first, up to 30 entries.
+        :param sites: By default the 12 smallest latents. A number gets a histogram, a short vector
+            a forest plot, and a long one a band.
         """
         latents = self._layout.sites
-        sites = sorted(latents, key=lambda name: latents[name].size) if sites is None else sites
-        count = self._usual_count()
-        draws = self.sample(count, sites=sites, seed=0)
-        columns = torch.cat([value.reshape(count, -1).double() for value in draws.values()], 1)
-        varying = (columns != columns[0]).any(0).nonzero()[:MAX_CORRELATED, 0]
-        labels = labels_of(draws)
+        by_size = sorted(latents, key=lambda name: latents[name].size)[:MAX_PANELS]
+        draws = self.sample(self._usual_count(), sites=by_size if sites is None else sites, seed=0)
         title = f"{type(self._guide).__name__}: {self.status}"
         if self.diagnosis is not None and self.diagnosis.adequate is not None:
             title += ", a good match" if self.diagnosis.adequate else ", a poor match"
-        title += f" (of {len(labels):,} entries, the first are shown)" * (
-            len(labels) > MAX_MARGINALS
-        )
-        return plot_fit(
-            self.history, [labels[i] for i in varying], columns[:, varying].cpu().numpy(), title
-        )
+        if sites is None and len(latents) > MAX_PANELS:
+            title += f" ({MAX_PANELS} of {len(latents):,} sites are shown)"
+        return plot_fit(self.history, draws, self._labels, title)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the result to one file, which `load` reads. It holds no code and no data."""
@@ -259,6 +301,7 @@ class Result:
                 "is_misfit": check.is_misfit,
                 "versions": model.versions,
                 "draws": draws and vars(draws),
+                "labels": self._labels,
                 "guide_misses": self._guide_misses,
             }
             archive.write(archive.full_path(path), content)
@@ -304,6 +347,10 @@ class Result:
             findings = check(self._answer.posterior)
         self.diagnosis = judge(findings, self.converged, self.message, self._answer.draws)
         return findings
+
+    def _next_seed(self) -> int:
+        self._calls += 1
+        return self._seed + self._calls
 
     def _answer_for(self, count: int, resample: bool | None) -> Answer:
         answer, held = self._answer, self._answer.draws

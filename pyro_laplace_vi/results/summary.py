@@ -5,21 +5,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
+from .labels import Labels
+
 if TYPE_CHECKING:
     import pandas as pd
 
 PERCENTILES = (5, 50, 95)
 
 
-def labels_of(draws: dict[str, Tensor]) -> list[str]:
-    return [
-        f"{name}[{', '.join(map(str, index))}]" if index else name
-        for name, values in draws.items()
-        for index in np.ndindex(*values.shape[1:])
-    ]
-
-
-def summarise(draws: dict[str, Tensor]) -> pd.DataFrame:
+def summarise(draws: dict[str, Tensor], labels: Labels) -> pd.DataFrame:
     """One row for each entry of each site."""
     import pandas as pd  # Importing it takes longer than most fits.
 
@@ -29,4 +23,4 @@ def summarise(draws: dict[str, Tensor]) -> pd.DataFrame:
         ranks = [round(p / 100 * (len(values) - 1)) for p in PERCENTILES]
         blocks.append(np.column_stack([rows.mean(1), rows.std(1, ddof=1), rows[:, ranks]]))
     columns = ["mean", "sd", *(f"{p}%" for p in PERCENTILES)]
-    return pd.DataFrame(np.concatenate(blocks), index=labels_of(draws), columns=columns)
+    return pd.DataFrame(np.concatenate(blocks), index=labels.rows(draws), columns=columns)
