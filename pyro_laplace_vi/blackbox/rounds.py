@@ -148,7 +148,9 @@ class Rounds:
         shares = min(map(self.calls.owners.count, self.calls.owners))
         fewest = shares * (self.screen_size if self.is_noisy else self.wave_size)
         wanted = waves.wanted(fewest) if self.is_noisy else fewest
-        if (lacking := wanted - surrogate.count_near(q, focus)) > 0:
+        lacking = wanted - surrogate.count_near(q, focus)
+        waves.has_new_runs = lacking > 0
+        if waves.has_new_runs:
             count = max(WORKERS * math.ceil(lacking / shares / WORKERS), self.batch)
             self.run(q.unwhiten(spread * standard_normal(count, q.loc)))
         surrogate.train(q, Focus.NOISE if self.is_noisy else Focus.WAVE)

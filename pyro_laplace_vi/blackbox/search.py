@@ -106,8 +106,10 @@ class Search:
             local = rounds.waves_from(rounds.origin if self.resumes else screens[0].q)
             rounds.advance(local)
             return local
-        if self.explore and surrogate.error > RUGGED_ERROR:  # A few more runs may yet be enough.
-            self._screen(wide, max(rounds.screen_size - count, rounds.batch))
+        while (
+            self.explore and surrogate.error > RUGGED_ERROR and self.prior_runs < rounds.screen_size
+        ):
+            self._screen(wide, rounds.batch)  # A few more runs may yet be enough.
         if self.explore and surrogate.error > RUGGED_ERROR:
             return (yield from self._narrowed(screens[0].q))
         q, values, *_ = screens[0]

@@ -22,8 +22,12 @@ class Waves(LocalSearch):
     """The variance of the scatter beside that of the data, in the direction where it is most."""
     answers: list[tuple[int, Gaussian]] = field(default_factory=list)
     """Each wave's goal, with the number of runs near by that it was found from."""
+    has_new_runs: bool = True
+    """Whether the last wave made any."""
 
     def head_for(self, goal: Gaussian, promise: float) -> None:
+        if not self.has_new_runs:  # It is a better answer from the same runs.
+            del self.answers[-1:]
         self.answers.append((self.runs_near, goal))
         super().head_for(goal, promise)
 
@@ -43,6 +47,9 @@ class Waves(LocalSearch):
         """How many runs the next wave should have near by. They double once it has slowed down."""
         if not self.distances or self.distances[-1] > 1:
             return fewest
+        is_moving = self.distances[-1] > self.tolerance and len(self.answers) == 1
+        if is_moving and self.runs_near >= self._fewest and len(self.distances) < PATIENCE // 2:
+            return fewest  # Earlier fits have left enough runs, on which it has yet to settle.
         most = 1.05 * self._fewest if self.runs_near < self._fewest else MAX_NOISY_RUNS
         return math.ceil(max(fewest, min(2 * self.runs_near, most)))
 

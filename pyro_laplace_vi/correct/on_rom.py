@@ -100,7 +100,7 @@ def retested(paid: PaidRuns, draws: Draws, count: int, tolerance: float) -> Draw
     """Test finished draws on `count` more runs."""
     assert paid.surrogate is not None
     rom = paid.surrogate.with_batches(paid.surrogate.batches)
-    rom.train(draws.points, Focus.NOISE if paid.is_noisy else Focus.REGION)
+    rom.train(draws.points, Focus.REGION)
     x = draws.points[torch.randperm(len(draws.points))[:count]]
     predicted, bound = (
         rom.joint.log_joint(x),
@@ -109,7 +109,7 @@ def retested(paid: PaidRuns, draws: Draws, count: int, tolerance: float) -> Draw
     misses = rom.learn_at(x, jacobians=False)[0] - predicted
     misses = misses[misses.isfinite()]
     error = sd_of_misses(misses, torch.ones_like(misses) / len(misses)) if len(misses) else math.inf
-    is_belied = error > WARNING_SHARE * bound and not paid.is_noisy
+    is_belied = error > WARNING_SHARE * bound
     return replace(draws, fault=_unconfirmed([error])) if is_belied else draws
 
 

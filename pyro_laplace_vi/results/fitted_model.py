@@ -37,7 +37,7 @@ class FittedModel:
         """`given` has the arguments as the user gave them."""
         entries = {name: entry for name in joint.params if (entry := store.stored(name))}
         versions = [simulator.version for simulator in joint.simulators]
-        arguments = [*enumerate(given.args), *given.kwargs.items()]
+        arguments: list[tuple[int | str, Any]] = [*enumerate(given.args), *given.kwargs.items()]
         categories = {
             key: value.dtype.categories for key, value in arguments if is_categorical(value)
         }
@@ -49,13 +49,8 @@ class FittedModel:
         """Copies, in which a category has the code that it had. New categories follow the old."""
 
         def coded(key: int | str, value: Any) -> Any:
-            known = self.categories.get(key)
-            is_text = (
-                is_categorical(value) or np.asarray(value).dtype.kind in "OU"
-                if known is not None
-                else False
-            )
-            if not is_text:
+            known: Any = self.categories.get(key)
+            if known is None or not (is_categorical(value) or np.asarray(value).dtype.kind in "OU"):
                 return tree_map(private_copy, value)
             import pandas as pd
 

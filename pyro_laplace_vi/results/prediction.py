@@ -92,6 +92,8 @@ def _drawn(fn: Any, observed: Any = None) -> Tensor:
     if type(fn) is dist.Beta:  # Torch's own sampler of these two does not run under vmap.
         pair = torch.stack([fn.concentration1, fn.concentration0], -1)
         return _normalised_gammas(pair, shape)[..., 0]
+    if type(fn) is dist.Binomial:  # Under vmap, its counts must be batched if its chances are.
+        return dist.Binomial(fn.total_count + 0 * fn.probs, fn.probs).sample(shape)
     is_dirichlet = type(fn) is dist.Dirichlet
     return _normalised_gammas(fn.concentration, shape) if is_dirichlet else fn.sample(shape)
 

@@ -212,6 +212,11 @@ class Result:
             spends none, and uses the ROM or the last runs.
         """
         require_positive(num_draws=num_draws)
+        if num_runs and self._answer.check.paid.is_noisy:
+            raise ValueError(
+                "The solver is noisy, so single runs cannot test this answer. Call diagnose() "
+                "without num_runs, or fit again with a smaller tolerance, which adds runs."
+            )
         with self._in_use(True, is_paid=num_runs > 0):
             if num_runs and self._layout.calls and self._answer.draws is not None:
                 self._answer, num_runs = self._answer.retested(num_runs, self._seed), 0

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -156,8 +157,11 @@ def regress(
 
     metrics = _metrics(points, spread, trend, scales[-1], relevance)
     best = min((tried(_Kernel(m, 2.0, NUGGETS[1])) for m in metrics), key=_error)
-    best = min((tried(best.kernel._replace(length=length)) for length in LENGTHS), key=_error)
-    best = min((tried(best.kernel._replace(nugget=nugget)) for nugget in NUGGETS), key=_error)
+    # A solver that has slopes is smooth, and its large system is slow to invert.
+    for name, options in {"length": LENGTHS, "nugget": NUGGETS[: 3 if slopes else None]}.items():
+        kernels = (best.kernel._replace(**{name: option}) for option in options)  # type: ignore[arg-type]
+        others = [kernel for kernel in kernels if kernel[1:] != best.kernel[1:]]
+        best = min(chain([best], map(tried, others)), key=_error)
     logged = best.scale.logged
     values = outputs.log() if logged else outputs
     if cheap is not None and best.slope:

@@ -4,8 +4,9 @@ The noise is that of a random solver, or the error of a rough ROM. Around the li
 log joint is taken as quadratic in it. That is exact for a Gaussian likelihood.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import islice
 from typing import NamedTuple, Self
 
 import torch
@@ -14,10 +15,12 @@ from torch import Tensor
 from ..gaussian.families import map_spectrum
 from ..model.joint import Joint
 
-# Each direction of the noise costs four evaluations of the model at every point.
+# Each direction of the noise costs four or more evaluations of the model at every point.
 MAX_DIRECTIONS = 64
 # A direction that changes the log joint by less than this many nats is left out.
 NEGLIGIBLE = 1e-3
+# Newton's steps end once the integral is within so many nats. Each is tried at these lengths.
+MAX_STEPS, SETTLED, SHARES = 8, 0.05, (1.0, 0.5, 0.2, 0.05)
 
 
 class Noise(NamedTuple):
@@ -76,6 +79,8 @@ class NoisyJoint(Joint):
     """Its columns are such that the log joint has no mixed second derivatives at the centre."""
     rest: Tensor
     noises: Sequence[Noise]
+    steps: int = 2
+    """How many of Newton's steps find the likeliest noise."""
     influence: float = 0.0
     """The most that the noise's variance is beside the data's, in any of those columns."""
 
@@ -93,18 +98,28 @@ class NoisyJoint(Joint):
         slopes, curvature = noisy._quadratic(row := noisy._with_scales(centre[None]))
         sizes, directions = torch.linalg.eigh(curvature)
         kept = sizes.abs() + (slopes @ directions).square() > NEGLIGIBLE
-        copies, plan = 4 * int(kept.sum()) + 2, joint.plan
-        plan = replace(plan, work=copies * plan.work, chunk=max(4 * plan.chunk // copies, 1))
         own = noisy._without_rest(row, 0 * rest[None])[1][0] - 1 if rest.any() else rest
         influence = float(torch.cat([sizes, own]).max())
-        return replace(noisy, root=root @ directions[:, kept], plan=plan, influence=influence)
+        noisy = replace(noisy, root=root @ directions[:, kept], influence=influence)
+        # On a Gaussian likelihood the first step finds the peak, and the second shows that.
+        heights = torch.cat([step[0] for step in islice(noisy._newton(row), MAX_STEPS)])
+        steps = max(int(((heights - heights[-1]).abs() > SETTLED).sum()) + 1, 2)
+        copies, plan = steps * (2 * int(kept.sum()) + 1 + len(SHARES)), joint.plan
+        plan = replace(plan, work=copies * plan.work, chunk=max(4 * plan.chunk // copies, 1))
+        return replace(noisy, plan=plan, steps=steps)
 
     def traced(self, x: Tensor) -> Tensor:
         rows = self._with_scales(x)
-        noise, precision = rows.new_zeros(len(rows), self.root.shape[1]), rows.new_ones(())
         with torch.no_grad():
-            _, step, precision = self._laplace(rows, noise, precision.expand_as(noise))
-        return self._laplace(rows, step, precision)[0]
+            *_, (_, noise, precision) = islice(self._newton(rows), self.steps - 1)
+        return self._laplace(rows, noise, precision)[0]
+
+    def _newton(self, rows: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """What `_laplace` gives after each step from no noise."""
+        noise = rows.new_zeros(len(rows), self.root.shape[1])
+        found: tuple[Tensor, ...] = noise, noise, torch.ones_like(noise)
+        while True:
+            yield (found := self._laplace(rows, *found[1:]))
 
     def _with_scales(self, x: Tensor) -> Tensor:
         """Each row with its outputs and their log weight, and then the scales of their noise."""
@@ -126,14 +141,12 @@ class NoisyJoint(Joint):
         ahead, behind = ((side - centre).where(is_known, 0.0) for side in (ahead, behind))
         slope = (ahead - behind) / (2 * lengths) - noise
         precision = 1 - ((ahead + behind) * precision).clamp(max=0)
-        # Away from the centre the directions may interact, so the step is tested, and shortened.
-        step, start = slope / precision, centre[:, 0] - noise.square().sum(1) / 2
-        end = self._at(rows, (noise + step)[:, None])[:, 0] - (noise + step).square().sum(1) / 2
-        rise = (slope * step).sum(1)
-        bend = (2 * (start + rise - end)).where(end.isfinite(), 1e30).maximum(rise) + 1e-12
-        share = rise / bend
-        log_integral = start + (rise * share - precision.log().sum(1)) / 2
-        return log_integral, noise + share[:, None] * step, precision
+        # The directions may interact, or the likelihood steepen, so shorter steps are tried too.
+        trials = noise[:, None] + noise.new_tensor(SHARES)[:, None] * (slope / precision)[:, None]
+        heights = self._at(rows, trials).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+        trials, heights = torch.cat([trials, noise[:, None]], 1), torch.cat([heights, centre], 1)
+        peak, best = (heights - trials.square().sum(2) / 2).max(1)
+        return peak - precision.log().sum(1) / 2, trials[torch.arange(len(rows)), best], precision
 
     def _quadratic(self, row: Tensor) -> tuple[Tensor, Tensor]:
         """The slopes by the noise at one row, and minus the second derivatives."""
@@ -170,7 +183,9 @@ class NoisyJoint(Joint):
             (slopes,) = torch.autograd.grad(values.sum(), own, create_graph=True)
             (bends,) = torch.autograd.grad(slopes.sum(), own, None, True, keeps_graph)
         precision = 1 - bends.clamp(max=0)
-        return values + (slopes.square() / precision - precision.log()).sum(1) / 2, precision
+        step = slopes / precision
+        peak = self._changed(rows, changes + step * self.rest) - step.square().sum(1) / 2
+        return peak.where(peak > values, values) - precision.log().sum(1) / 2, precision
 
     def _changed(self, rows: Tensor, changes: Tensor) -> Tensor:
         size = len(self.rest)

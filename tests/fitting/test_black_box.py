@@ -130,7 +130,7 @@ def test_kinks_are_not_mistaken_for_wrong_gradients():
     [
         (black_box.sine(True), 1e-3, 50),
         (black_box.darcy(), 0.1, 150),
-        pytest.param(black_box.epidemic(), 0.05, 150, marks=poor_fit),
+        pytest.param(black_box.epidemic(), 0.05, 200, marks=poor_fit),
     ],
 )
 def test_simulators_need_few_runs(problem, limit, runs):

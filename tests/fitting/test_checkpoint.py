@@ -107,7 +107,7 @@ def test_with_no_runs_to_share_another_models_checkpoint_is_refused(tmp_path, ot
     ("other", "message"),
     [
         (
-            lambda: decay_model(partial(lambda f, x: f(x[0]) * x[1], Simulator(np.exp))),
+            lambda: decay_model(partial(lambda f, x: f(x[0]) * x[1].expand(12), Simulator(np.exp))),
             "other sizes",
         ),
         (lambda: decay_model(Simulator(partial(other_solver, factor=1.01))), "has changed"),

@@ -55,7 +55,30 @@ def test_a_solvers_noise_is_measured_and_widens_the_posterior(noise, readings, t
     for own in (result, load(tmp_path / "fit", problem.model(solve))):
         assert own.solver_noise[0].mean().item() == pytest.approx(0.05 * noise, rel=0.1)
     assert "noisy" in result.reason
+    with pytest.raises(ValueError, match="noisy"):
+        result.diagnose(num_runs=50)
     assert fit(problem.model(solve), seed=1).num_runs < result.num_runs / 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_noisy_rate_under_counts_gives_the_negative_binomials_posterior(seed):
+    times, rng, shape = np.linspace(-1, 1, 15), np.random.default_rng(seed), 80.0
+    y, seen = torch.as_tensor(rng.poisson(np.exp(3 + 0.3 * times))).double(), []
+
+    def solver(x):
+        seen.append(np.abs(x - [3, 0]).max())
+        return np.exp(x[0] + x[1] * times) * rng.gamma(shape, 1 / shape, len(times))
+
+    def model(solve):
+        x = pyro.sample("x", dist.Normal(torch.tensor([3.0, 0.0]), 0.5).to_event(1))
+        pyro.sample("y", dist.Poisson(solve(x)).to_event(1), obs=y)
+
+    grid = torch.cartesian_prod(torch.linspace(2.5, 3.5, 101), torch.linspace(-0.5, 1, 101))
+    logits = grid[:, :1] + grid[:, 1:] * torch.as_tensor(times) - np.log(shape)
+    values = dist.NegativeBinomial(shape, logits=logits).log_prob(y).sum(1)
+    weights = (values - 2 * (grid - torch.tensor([3, 0])).square().sum(1)).softmax(0)
+    truth = Moments((mean := weights @ grid).numpy(), (weights @ (grid - mean) ** 2).sqrt().numpy())
+    assert error(fit(model, Simulator(solver), seed=seed), {"x": truth}) < 0.25 and max(seen) < 4
 
 
 def test_a_loose_tolerance_counts_as_noise_and_rounding_does_not():

@@ -81,6 +81,17 @@ def walk():
     pyro.sample("counts", dist.Poisson(log_rate.exp()).to_event(1), obs=COUNTS)
 
 
+def two_modes(solve):
+    """Since version 4, a result holds labels and the Gaussians of other modes."""
+    with pyro.plate("sides", 1):
+        x = pyro.sample("x", dist.Normal(COUNTS.new_zeros(()), 2.0))
+        pyro.sample("y", dist.Normal(solve(x), 0.3), obs=COUNTS[2:3])
+
+
+def noisy_decay(theta, rng=np.random.default_rng(0)):  # noqa: B008
+    return decay(theta) + 0.03 * rng.standard_normal(len(TIMES))
+
+
 MASKED_COUNTS = np.ma.masked_equal(COUNTS.numpy(), 9)
 
 
@@ -93,6 +104,9 @@ if __name__ == "__main__":
     fit(readings, solve, seed=0, checkpoint=folder / "checkpoint").save(folder / "simulator.npz")
     solve = Simulator(decay)
     fit(bounded, solve, seed=0, checkpoint=folder / "bounded").save(folder / "bounded.npz")
+    fit(two_modes, Simulator(np.square), coords={"sides": ["a"]}, seed=0).save(folder / "modes.npz")
+    fit(readings, Simulator(noisy_decay), seed=0).save(folder / "noisy.npz")
+    fit(readings, Simulator(decay, version="1"), seed=1, checkpoint=folder / "checkpoint")
     fit(held_out, MASKED_COUNTS, seed=0).save(folder / "held_out.npz")
     fit(misread, MASKED_COUNTS, seed=0).save(folder / "misread.npz")
     fit(walk, guide=AutoNestedLaplace(walk), seed=0).save(folder / "walk.npz")

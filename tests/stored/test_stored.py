@@ -17,7 +17,9 @@ from tests.stored.fits import (
     decay,
     held_out,
     misread,
+    noisy_decay,
     readings,
+    two_modes,
     walk,
 )
 
@@ -63,6 +65,16 @@ def test_a_stored_simulator_result_opens_without_a_run(version):
     assert stored.diagnose().adequate and stored.num_runs > 0
     assert_same_posterior(stored, fit(readings, Simulator(decay)))
     assert not inputs
+
+
+def test_stored_modes_labels_and_noise_open(version):
+    if version < 4:
+        pytest.skip("These were not yet stored.")
+    modes = load(FOLDER / f"v{version}" / "modes.npz", two_modes, Simulator(np.square))
+    assert list(modes.summary().index) == ["x[a]"]
+    assert (modes.sample(20_000)["x"] > 0).double().mean().item() == pytest.approx(0.5, abs=0.03)
+    noisy = load(FOLDER / f"v{version}" / "noisy.npz", readings, Simulator(noisy_decay))
+    assert noisy.solver_noise[0].tolist() == pytest.approx([0.03] * 4, rel=0.2)
 
 
 def test_a_stored_checkpoint_resumes_and_repeats_no_run(version, tmp_path):
