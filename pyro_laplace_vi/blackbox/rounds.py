@@ -69,6 +69,8 @@ class Rounds:
         """Enough to show which outputs it misses, and how their errors go together."""
         self.is_noisy = False
         """Whether a solver has been seen to be random or rough."""
+        self.highest = -math.inf, self.origin.loc
+        """The highest log joint of any run, and its point."""
         self.seed = new_seed()
         self.has_autograd = True
 
@@ -117,7 +119,10 @@ class Rounds:
 
     def run(self, x: Tensor, *, jacobians: bool = True) -> tuple[Tensor, Runs, Tensor]:
         """Run as many rows as the budget allows. Returns their log joints, runs and outputs."""
-        return self.surrogate.learn_at(x, jacobians=jacobians and not self.is_noisy)
+        values, runs, rows = self.surrogate.learn_at(x, jacobians=jacobians and not self.is_noisy)
+        if values.max() > self.highest[0]:
+            self.highest = float(values.max()), x[values.argmax()]
+        return values, runs, rows
 
     def advance(self, local: LocalSearch) -> None:
         """One round of a search."""
@@ -157,10 +162,14 @@ class Rounds:
         noisy = surrogate.with_noise(q.loc)
         waves.runs_near, waves.influence = surrogate.runs_near, noisy.influence
         substeps = MAX_SUBSTEPS if self.is_noisy else MAX_SUBSTEPS // 2
+        goal: Gaussian | None
         try:
             goal, waves.elbo = self._substeps(self._smooth(noisy, q), waves.q, substeps)
         except ModelError:
-            goal = waves.q.scaled(0.5)
+            goal = None
+        # Data can hardly widen a prior. If they seem to, the ROM is too poor to tell anything.
+        if goal is None or (goal.sd > 2 * q.sd.maximum(self.prior.sd)).any():
+            goal = type(q)(self.highest[1], waves.q.factor / 2)
         # Narrowing stays among the runs, but a shift can leave them.
         reach = float(q.whiten(goal.loc).norm()) / (self.calls.rank**0.5 + 1)
         waves.radius = math.inf if reach < 1 else divergence(goal, waves.q) / reach**2

@@ -148,7 +148,11 @@ class Search:
                 break
             yield rounds.report(waves)
         local = rounds.search_from(waves.q)
-        rounds.move(local)
+        if waves.influence > 1:  # They have led nowhere, so the best run is the better start.
+            local = rounds.search_from(type(wide)(rounds.highest[1], START_WIDTH * wide.factor))
+            rounds.advance(local)
+        else:
+            rounds.move(local)
         return local
 
     def _screen(self, wide: Gaussian, count: int, *, has_twin: bool = False) -> Screen:

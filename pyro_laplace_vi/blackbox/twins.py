@@ -59,7 +59,7 @@ def check_jacobians(joint: Joint, runs: Runs) -> None:
             raise SimulatorError(
                 f"The jacobian of simulator {simulator.name!r} does not match its differences. "
                 f"Between two close inputs, output {worst} changes by {seen[worst]:.4g}, where the "
-                f"jacobian gives {given[worst]:.4g}. Check its signs, that it has an array of shape "
-                "output.shape + input.shape for every argument that the latents change, and the "
-                "solver's tolerance. The runs are kept."
+                f"jacobian gives {given[worst]:.4g}. Check its signs, and that it has an array of "
+                "shape output.shape + input.shape for every argument that the latents change. "
+                "Or tighten the solver's tolerance. The runs are kept."
             )

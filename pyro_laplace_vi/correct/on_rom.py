@@ -72,6 +72,7 @@ def sample_on_rom(
         yield replace(draws, fault=_unconfirmed(errors))
         x, is_confirmed = draws.points[:: max(len(draws.points) // CANDIDATES, 1)], False
         before, weights, worth = density.log_joint(x), x.new_full((len(x),), 1 / len(x)), 1.0
+        was_whole = rom.is_trusted_at(x)
         while worth > KEPT_WORTH and not is_confirmed:
             candidates = x[resampled(weights, CANDIDATES)]
             try:
@@ -89,9 +90,11 @@ def sample_on_rom(
             # A batch may be lucky, so after one that has failed, the last two must pass together.
             is_confirmed = errors[-1] < bound / 4 or sum(errors[-2:]) < bound * len(errors[-2:])
         # The ROM has learned from the last runs too, so its draws are made again if it has changed.
-        if not (is_confirmed and worth > 1 - (job.tolerance / 2) ** 2):
+        if not (is_confirmed and was_whole and worth > 1 - (job.tolerance / 2) ** 2):
             draws = drawn(density, FullGaussian.of_draws(x) if q.affords_matrices else q)
-        if draws and is_confirmed and worth > KEPT_WORTH / 2:
+        # Draws that press against the edge of the ROM's trust would go further if they could.
+        is_whole = draws and (paid.is_noisy or rom.is_trusted_at(cloud_of(draws.points)))
+        if draws and is_confirmed and is_whole and worth > KEPT_WORTH / 2:
             yield draws
             return
 

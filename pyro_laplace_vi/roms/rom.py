@@ -30,6 +30,8 @@ MAX_NOISY_RUNS = 1536
 SPACING = 0.1
 # Runs that are drawn this much wider than a Gaussian still count as being near it.
 WIDENING = 1.5
+# In sds. Further from its runs a ROM may match the data by chance, and lead samplers astray.
+TRUSTED_GAP = 8.0
 # A noisy solver with more outputs is run further out, but not so far that no ROM could follow it.
 FEW_OUTPUTS, MAX_SPREAD = 12, 4.0
 
@@ -40,7 +42,7 @@ class Focus(Enum):
     CENTRE = auto()
     """The nearest runs, and above all the nearest two dozen."""
     REGION = auto()
-    """More runs, and above all those among the draws."""
+    """More runs, and above all those among the draws. Far from all runs, it gives no density."""
     WAVE = auto()
     """Those among the draws alone, as the far ones would add to the scatter."""
     NOISE = auto()
@@ -116,9 +118,12 @@ class Rom:
         def predict(rows: Tensor) -> tuple[Tensor, Tensor]:
             at = space(rows)
             values = regression(at, cheap(rows) if cheap and regression.slope else None)
-            if wall is None:
-                return values, at.new_zeros(len(at))
-            return values, log_success(at, self.steepness * wall)
+            log_weight = (
+                at.new_zeros(len(at)) if wall is None else log_success(at, self.steepness * wall)
+            )
+            if focus is Focus.REGION:
+                log_weight = log_weight - _beyond_trust(at, points[chosen]).square() / 2
+            return values, log_weight
 
         self.error, self._predict, self.has_wall = regression.error, predict, wall is not None
         equations = int(
@@ -145,6 +150,12 @@ class Rom:
         if self._trained is None:
             return inputs.new_zeros(len(inputs))
         return torch.cdist(self._trained.space(inputs), self._trained.points).amin(1).square()
+
+    def is_trusted_at(self, inputs: Tensor) -> bool:
+        """Whether all the rows lie near enough to runs for the ROM to give them their density."""
+        if (own := self._trained) is None:
+            return True
+        return not _beyond_trust(own.space(inputs), own.regression.points).any()
 
     def noise(self, room: int) -> Noise:
         """How the runs among the draws scatter about the ROMs that are made without them."""
@@ -262,6 +273,12 @@ def _chosen(points: Tensor, succeeded: Tensor, reach: float, focus: Focus) -> tu
     if focus in (Focus.WAVE, Focus.NOISE):
         order = order[: max(int(is_near.sum()), NEAR_RUNS, 4 * dim)]
     return order, is_near[: len(order)]
+
+
+def _beyond_trust(points: Tensor, runs: Tensor) -> Tensor:
+    """By how many sds each point is too far from the nearest run. Two draws are sqrt(2 d) apart."""
+    nearest = runs[torch.cdist(points.detach(), runs).argmin(1)]
+    return ((points - nearest).norm(dim=1) - (2 * runs.shape[1]) ** 0.5 - TRUSTED_GAP).clamp(min=0)
 
 
 def _spaced(points: Tensor, allowed: Tensor) -> Tensor:

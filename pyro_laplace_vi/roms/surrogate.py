@@ -173,6 +173,9 @@ class Surrogate:
         parts = [rom.squared_gaps(rows) for rom, rows in zip(self.roms, self.inputs_at(x))]
         return torch.stack(parts).mean(0)
 
+    def is_trusted_at(self, x: Tensor) -> bool:
+        return all(rom.is_trusted_at(rows) for rom, rows in zip(self.roms, self.inputs_at(x)))
+
     def typical_gap(self, x: Tensor) -> float:
         """One such distance for all the rows, of which the furthest count most."""
         return float(self.squared_gaps(x).square().mean() ** 0.25)

@@ -147,7 +147,8 @@ def test_a_given_start_chooses_the_mode(side):
     assert result.guide.median()["x"].item() == pytest.approx(side, abs=0.05)
 
 
-def test_model_kwargs_and_the_progress_bar(capsys):
+def test_model_kwargs_and_the_progress_bar(capsys, monkeypatch):
+    monkeypatch.setattr("tqdm.std.time", iter(range(10**6)).__next__)  # Quick fits show no bar.
     x, y = regression_data()
     result = pyro_laplace_vi.fit(regression, x, model_kwargs={"y": y})
     assert result.guide.latent_dim == 3

@@ -109,7 +109,7 @@ def test_names_stay_text_in_plots_and_html(tmp_path):
 
 def test_the_plot_has_all_its_panels():
     titles = {panel.get_title() for panel in fit(centred).plot().axes}
-    assert {"Convergence", "Correlations", "tau", "alpha[0]"} < titles
+    assert {"Convergence", "Correlations", "tau", "alpha"} < titles
 
 
 @pytest.mark.parametrize(
