@@ -34,6 +34,7 @@ from ..model.density import Density, assign
 from ..model.gradient_check import has_true_gradients
 from ..model.joint import Joint
 from ..roms.calls import Calls
+from ..roms.noise import MAX_DIRECTIONS
 from ..roms.rom import WIDENING, Focus
 from ..roms.surrogate import Runs, Surrogate
 from ..seeding import new_seed, seeded
@@ -58,8 +59,6 @@ class Rounds:
         self.origin = start.gaussian
         self.calls = Calls.of(joint, self.origin)
         self.surrogate = Surrogate(joint, self.calls.owners)
-        self.dim = max(self.calls.dims)
-        """The most directions that any ROM must cover."""
         self.has_jacobians = any(simulator.jacobian for simulator in joint.simulators)
         self.least_batch = self.points_for(0.5, 1)
         self.batch = max(self.least_batch, _points_for_workers(joint))
@@ -87,10 +86,8 @@ class Rounds:
         counts = [FEWEST_POINTS]
         for simulator, owner, dim in zip(self.joint.simulators, self.calls.owners, self.calls.dims):
             # A Jacobian tells as much as a run along each dimension.
-            runs, shares = (
-                each * (2 if simulator.jacobian else dim) + more,
-                self.calls.owners.count(owner),
-            )
+            runs = each * (2 if simulator.jacobian else dim) + more
+            shares = self.calls.owners.count(owner)
             multiple = WORKERS // (2 if simulator.jacobian else 1) if shares == 1 else 1
             counts.append(multiple * math.ceil(runs / shares / multiple))
         return max(counts)
@@ -160,6 +157,12 @@ class Rounds:
             self.run(q.unwhiten(spread * standard_normal(count, q.loc)))
         surrogate.train(q, Focus.NOISE if self.is_noisy else Focus.WAVE)
         noisy = surrogate.with_noise(q.loc)
+        if self.is_noisy and not noisy.is_whole:
+            raise ModelError(
+                f"Simulator {self.joint.simulators[0].name!r} is noisy and has many outputs, so "
+                "autograd must be able to follow them into the likelihood. Keep them as tensors, "
+                f"or return at most {MAX_DIRECTIONS} numbers. The runs are kept."
+            )
         waves.runs_near, waves.influence = surrogate.runs_near, noisy.influence
         substeps = MAX_SUBSTEPS if self.is_noisy else MAX_SUBSTEPS // 2
         goal: Gaussian | None

@@ -32,6 +32,8 @@ from .one_mode import sample_mode
 # Draws are reweighted for a new ROM, and not made again, while they keep this share of their worth.
 KEPT_WORTH = 0.7
 CANDIDATES = 1024
+# So many runs of a noisy solver can change a ROM that is wrong among the draws.
+NOISY_BATCH = 32
 # The share of the work that is left which one round's draws may take.
 ROUND_SHARE = 0.25
 OUT_OF_RUNS = "max_runs was spent before real runs had confirmed the ROM there. Raise it."
@@ -105,10 +107,8 @@ def retested(paid: PaidRuns, draws: Draws, count: int, tolerance: float) -> Draw
     rom = paid.surrogate.with_batches(paid.surrogate.batches)
     rom.train(draws.points, Focus.REGION)
     x = draws.points[torch.randperm(len(draws.points))[:count]]
-    predicted, bound = (
-        rom.joint.log_joint(x),
-        allowed_rom_error(tolerance, x.shape[1], rom.runs_near),
-    )
+    predicted = rom.joint.log_joint(x)
+    bound = allowed_rom_error(tolerance, x.shape[1], rom.runs_near)
     misses = rom.learn_at(x, jacobians=False)[0] - predicted
     misses = misses[misses.isfinite()]
     error = sd_of_misses(misses, torch.ones_like(misses) / len(misses)) if len(misses) else math.inf
@@ -125,7 +125,7 @@ def _test(rom: Surrogate, paid: PaidRuns, x: Tensor, density: Joint) -> float:
     chances = (needs / needs.sum() + 0.25 / len(x)) / 1.25
     picked = resampled(chances, paid.batch, needs.argsort()).unique()
     if paid.is_noisy:
-        picked = torch.arange(4 * paid.batch)
+        picked = torch.arange(min(max(NOISY_BATCH, paid.batch), len(x)))
     predicted = density.log_joint(x[picked])
     values, runs, _ = rom.learn_at(x[picked], jacobians=not paid.is_noisy)
     paid.surrogate.add(runs)

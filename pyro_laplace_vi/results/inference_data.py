@@ -97,16 +97,18 @@ def _predictive_groups(
     layout, groups = joint.layout, {}
     latents = {name: draws[name] for name in [*layout.sites, *layout.enumerated] if name in draws}
     count, names = len(next(iter(draws.values()))), list(observed)
+    shapes = {n: v.shape[1:] for n, v in draws.items()} | {n: v.shape for n, v in observed.items()}
 
     def drawn(given: dict[str, Tensor], wanted: list[str]) -> dict[str, Tensor]:
-        return predict(joint.program, [given], count, wanted, layout.dtype)
+        found = predict(joint.program, [given], count, wanted, layout.dtype)
+        return {name: value for name, value in found.items() if value.shape[1:] == shapes[name]}
 
-    with suppress(NotImplementedError):
+    with suppress(RuntimeError, *NUMERICAL_ERRORS):
         groups["posterior_predictive"] = _by_chain(drawn(latents, names), chains)
     is_proper = all(
         not is_factor(m) and site_mask(m).any() for n, m in sites.items() if n not in layout.derived
     )
-    with suppress(NotImplementedError, *NUMERICAL_ERRORS, RuntimeError):
+    with suppress(RuntimeError, *NUMERICAL_ERRORS):
         prior = _by_chain(drawn({}, [*draws, *names]) if is_proper else {}, 1)
         groups["prior"] = {name: prior[name] for name in prior if name in draws}
         groups["prior_predictive"] = {name: prior[name] for name in prior if name in observed}

@@ -1,8 +1,10 @@
 """Running a model forward from posterior draws, many draws at once."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
@@ -85,21 +87,23 @@ class Forward(Messenger):
 
 def _drawn(fn: Any, observed: Any = None) -> Tensor:
     """As many values as were observed, where one distribution has served them all."""
-    extra = max(getattr(observed, "ndim", 0) - len(fn.batch_shape + fn.event_shape), 0)
-    shape = tuple(observed.shape[:extra]) if extra else ()
+    rows = observed.shape[: observed.dim() - fn.event_dim] if isinstance(observed, Tensor) else ()
+    with suppress(ValueError):  # The observations may be those of other rows.
+        if (batch := np.broadcast_shapes(rows, fn.batch_shape)) != fn.batch_shape:
+            fn = fn.expand(batch)
     while isinstance(fn, dist.Independent):
         fn = fn.base_dist
     if type(fn) is dist.Beta:  # Torch's own sampler of these two does not run under vmap.
         pair = torch.stack([fn.concentration1, fn.concentration0], -1)
-        return _normalised_gammas(pair, shape)[..., 0]
+        return _normalised_gammas(pair)[..., 0]
     if type(fn) is dist.Binomial:  # Under vmap, its counts must be batched if its chances are.
-        return dist.Binomial(fn.total_count + 0 * fn.probs, fn.probs).sample(shape)
+        return dist.Binomial(fn.total_count + 0 * fn.probs, fn.probs).sample()
     is_dirichlet = type(fn) is dist.Dirichlet
-    return _normalised_gammas(fn.concentration, shape) if is_dirichlet else fn.sample(shape)
+    return _normalised_gammas(fn.concentration) if is_dirichlet else fn.sample()
 
 
-def _normalised_gammas(concentration: Tensor, shape: Sequence[int]) -> Tensor:
-    gammas = dist.Gamma(concentration, 1.0).sample(shape)
+def _normalised_gammas(concentration: Tensor) -> Tensor:
+    gammas = dist.Gamma(concentration, 1.0).sample()
     return gammas / gammas.sum(-1, keepdim=True)
 
 

@@ -5,6 +5,7 @@ log joint is taken as quadratic in it. That is exact for a Gaussian likelihood.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from itertools import islice
 from typing import NamedTuple, Self
@@ -79,6 +80,8 @@ class NoisyJoint(Joint):
     """Its columns are such that the log joint has no mixed second derivatives at the centre."""
     rest: Tensor
     noises: Sequence[Noise]
+    is_whole: bool = True
+    """Whether it has all the noise, and not only that which outputs share."""
     steps: int = 2
     """How many of Newton's steps find the likeliest noise."""
     influence: float = 0.0
@@ -95,10 +98,15 @@ class NoisyJoint(Joint):
         noisy = cls(
             **parts, is_logged=is_logged, floors=floors, root=root, rest=rest, noises=noises
         )
-        slopes, curvature = noisy._quadratic(row := noisy._with_scales(centre[None]))
+        row, own = noisy._with_scales(centre[None]), 0 * rest
+        if rest.any():
+            with suppress(RuntimeError):
+                own = noisy._without_rest(row, own[None])[1][0] - 1
+            if not own.any():  # Autograd cannot follow the outputs.
+                noisy = replace(noisy, rest=own, is_whole=False)
+        slopes, curvature = noisy._quadratic(row)
         sizes, directions = torch.linalg.eigh(curvature)
         kept = sizes.abs() + (slopes @ directions).square() > NEGLIGIBLE
-        own = noisy._without_rest(row, 0 * rest[None])[1][0] - 1 if rest.any() else rest
         influence = float(torch.cat([sizes, own]).max())
         noisy = replace(noisy, root=root @ directions[:, kept], influence=influence)
         # On a Gaussian likelihood the first step finds the peak, and the second shows that.

@@ -56,6 +56,16 @@ def test_observed_sites_are_drawn_anew_and_a_seed_repeats(result):
     assert first.std(0).numpy() == pytest.approx(np.diag(exact(GROUP)[1]) ** 0.5, rel=0.1)
 
 
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_one_distribution_for_all_rows_gives_each_a_draw_of_its_own(shape):
+    def model(y):
+        level = pyro.sample("level", dist.Normal(0.0, 2.0))
+        pyro.sample("y", dist.Normal(level.reshape(shape), NOISE), obs=y)
+
+    rows = fit(model, Y).predict()["y"]
+    assert rows.shape == (1000, 40) and rows.std(1).mean().item() == pytest.approx(NOISE, rel=0.05)
+
+
 def test_categories_keep_the_codes_that_they_had():
     result = fit(groups, pd.Series(np.array(NAMES)[GROUP], dtype=pd.CategoricalDtype(NAMES)), 4, Y)
     for new in (pd.Series(["Scott", "Ramsey"], dtype="category"), ["Scott", "Ramsey"]):

@@ -15,7 +15,7 @@ from benchmarks.problems import awkward_solvers as awkward
 from benchmarks.problems import black_box
 from benchmarks.rounds import counted_rounds
 from benchmarks.scores import Moments, draw_errors
-from pyro_laplace_vi import PoorFitWarning, Simulator, SimulatorError, load
+from pyro_laplace_vi import ModelError, PoorFitWarning, Simulator, SimulatorError, load
 from tests.defaults import linear
 from tests.fitting.test_checkpoint import contents
 from tests.models import fit
@@ -79,6 +79,12 @@ def test_a_noisy_rate_under_counts_gives_the_negative_binomials_posterior(seed):
     weights = (values - 2 * (grid - torch.tensor([3, 0])).square().sum(1)).softmax(0)
     truth = Moments((mean := weights @ grid).numpy(), (weights @ (grid - mean) ** 2).sqrt().numpy())
     assert error(fit(model, Simulator(solver), seed=seed), {"x": truth}) < 0.25 and max(seen) < 4
+
+
+def test_many_noisy_outputs_that_autograd_cannot_follow_are_refused():
+    solve = Simulator((problem := awkward.decay(1.0, readings=100)).solver)
+    with pytest.raises(ModelError, match="Keep them as tensors"):
+        fit(problem.model(lambda theta: solve(theta).detach()))
 
 
 def test_a_loose_tolerance_counts_as_noise_and_rounding_does_not():
