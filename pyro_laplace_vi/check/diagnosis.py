@@ -24,6 +24,7 @@ MAX_GAP = 2.0
 
 _GOOD = "The guide is a good match to the posterior."
 _COPIES = " Modes that differ from it only by labels, signs or whole turns are left out."
+_PRIOR = " But the model observes nothing, so this is its prior: give it data, with obs=."
 _CORRECT = "Pass resample=True to sample and summary, which corrects it."
 _REMEDY = (
     "Reparameterise that site, give it a tighter prior, or accept a larger error with tolerance=."
@@ -125,6 +126,8 @@ def judge(
             else (draws.log_evidence, draws.log_evidence_se)
         )
     finding += _COPIES * any(mode.is_copy for mode in findings.modes.others)
+    layout = findings.comparison.joint.layout
+    finding += _PRIOR * (not layout.num_observed and not layout.has_own_densities)
     elbo_se = float(ratios.std()) / math.sqrt(len(ratios)) if len(ratios) > 1 else math.nan
     figures = k, ess, count, float(ratios.mean()), elbo_se, *evidence
     is_plain = adequate and message == EXPLANATIONS[Status.CONVERGED]

@@ -167,11 +167,15 @@ def _check_latent(msg: Message, support: Any) -> None:
             if fn.has_enumerate_support
             else "its support cannot be enumerated, so sum it out by hand or make it continuous"
         )
-        raise ModelError(f"Site {name!r} is a discrete latent. Observe it with obs=; or {remedy}.")
+        raise ModelError(
+            f"Site {name!r} is a discrete latent. Observe it with obs=; or {remedy}. See "
+            "https://pyro.ai/examples/enumeration.html."
+        )
     if not _can_unconstrain(support):
         raise ModelError(
             f"Site {name!r} has support {support}, which has no map to unconstrained space. "
-            "Express it through other sites, for example with poutine.reparam."
+            "Express it through other sites, with poutine.reparam and, on a sphere, "
+            "ProjectedNormalReparam."
         )
 
 

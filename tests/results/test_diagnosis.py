@@ -222,3 +222,13 @@ def test_a_guide_that_was_frozen_for_nuts_can_be_fitted_again():
     data = regression_data()
     guide = fit(regression, *data).guide.requires_grad_(False)
     assert fit(regression, data[0], data[1] + 1, *data[2:], guide=guide).converged
+
+
+def test_the_verdict_is_one_sentence_and_says_if_nothing_was_observed():
+    def model(y):
+        pyro.sample("y", dist.Normal(pyro.sample("x", dist.Normal(0.0, 1.0)), 1.0), obs=y)
+
+    diagnosis = fit(model, torch.tensor(1.0)).diagnose()
+    assert str(diagnosis) == "The fit converged, and the guide is a good match to the posterior."
+    assert "Pareto k" in diagnosis.figures()
+    assert "observes nothing" in str(fit(model, None).diagnosis)
