@@ -32,7 +32,9 @@ class FieldTable:
     """What moved the means from the modes, if it has not been lost in saving."""
 
     def mean(self, globals_: Tensor) -> Tensor:
-        return self._regression(self._covered.whiten(globals_))
+        """It stays level past the solves, as a field does once a scale is tiny or huge."""
+        inside = globals_.clamp(self._globals.amin(0), self._globals.amax(0))
+        return self._regression(self._covered.whiten(inside))
 
     def by_precision(self, globals_: Tensor) -> Iterator[tuple[Tensor, Tensor, Factor, Tensor]]:
         """For each precision, the rows that take it, its entries, factor and log determinant."""
