@@ -122,7 +122,8 @@ class LocalSearch:
         # One batch is enough if it is wide, or if earlier fits have tested the ROM.
         is_enough = self.last_share >= 2 or (self.is_inherited and len(self.rom_errors) == 1)
         count = 1 if is_enough else 2
-        bound = self.tolerance * min(OPTIMISER_SHARE * max(self.last_share, 1) ** 0.5, 1)
+        # A wide batch has tested the ROM all around, so its goal need only lie among those runs.
+        bound = min(OPTIMISER_SHARE * self.tolerance * max(self.last_share, 1), 1.0)
         is_steady = (
             len(self.rom_errors) >= count
             and math.hypot(*self.distances[-count:]) < bound * count**0.5

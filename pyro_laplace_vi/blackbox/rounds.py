@@ -139,7 +139,7 @@ class Rounds:
             predicted, local.tested_gap = surrogate.joint.log_joint(x), surrogate.typical_gap(x)
         local.judge(local.q.whiten(x), rows, values, predicted)
         # With its Jacobians, even the least batch tells as much as a wide one.
-        local.last_share = len(x) / self.least_batch * (4 if self.has_jacobians else 1)
+        local.last_share = len(x) / self.least_batch * (2 if self.has_jacobians else 1)
         self.move(local)
 
     def _wave(self, waves: Waves) -> None:

@@ -77,7 +77,8 @@ class Survey:
             # Data that the best mode cannot explain are a reason to look for twice as long.
             effort = 2 if self.is_misfit else 1
             peaks = self._peaks()[: rounds.batch]
-            is_accurate = self.rom.error < ACCURATE
+            # The same runs may just have passed for an earlier fit, so chance must not fail them.
+            is_accurate = self.rom.error < ACCURATE * (3 if self.best.is_inherited else 1)
             needed = rounds.points_for(0, effort * PRIOR_RUNS)
             needed = rounds.points_for(2, 2) if is_accurate or rounds.has_jacobians else needed
             if (self.prior_runs >= needed and not peaks) or count >= effort * MAX_ROUNDS:
@@ -86,7 +87,8 @@ class Survey:
             # A mode that the first search has missed is likely to lie in the prior's tails.
             x = self.prior.scaled(1.25).unwhiten(standard_normal(rounds.batch, self.prior.loc))
             x = torch.cat([*(peak.gaussian.loc[None] for peak in peaks), x])[: rounds.batch]
-            self.prior_runs += rounds.batch - len(peaks)
+            x = x[: len(peaks)] if self.best.is_inherited and self.prior_runs >= needed else x
+            self.prior_runs += len(x) - len(peaks)
             values, _, rows = rounds.run(x, jacobians=False)
             if rounds.is_noisy:  # A run then has twice the noise that its ROM would have.
                 rounds.surrogate.train(self.best.q, Focus.NOISE)
