@@ -17,5 +17,7 @@ CORRECTION_WORK = 2**33
 MEMORY = 2**25
 # The most that one call returns: 4 GB.
 MAX_OUTPUT = 16 * MEMORY
+# The most that one table over enumerated states may hold, for one point: 1 GB.
+MAX_STATES = 4 * MEMORY
 # The allocator reuses blocks of under 32 MB. Larger ones are faulted in anew, at twice the cost.
 CHUNK = 4_100_000

@@ -13,7 +13,6 @@ import pyro
 import torch
 from pyro.infer import ELBO
 from pyro.optim import PyroOptim
-from tqdm import tqdm
 
 from .approx.nested.posterior import Unsound
 from .check.check import Check
@@ -25,8 +24,10 @@ from .fitting.choice import Nest
 from .fitting.identity import describe
 from .fitting.optimisation import Ending, Optimisation
 from .fitting.problem import Callback, Problem, Settings
+from .fitting.progress import ShowProgress, progress_line
 from .infer.estimators.base import Estimator
 from .infer.estimators.score import ScoreEstimator
+from .infer.params import param_of
 from .infer.status import EXPLANATIONS, Status
 from .model.data import private_copy
 from .model.handlers import refuse_enclosing_handlers
@@ -37,6 +38,7 @@ from .model.threads import threads_for
 from .private_api import tree_map
 from .pyro_api.guides.base import BaseGuide
 from .results.answer import Answer
+from .results.categories import Categories
 from .results.fitted_model import FittedModel
 from .results.labels import Labels
 from .results.result import Result
@@ -46,6 +48,8 @@ from .storage.folder import Folder
 
 # How often a fit may move on to a heavier mode.
 MAX_MOVES = 5
+
+Labeller = Callable[[Joint, Mapping[str, list[str]]], Labels]
 
 _results: WeakSet[Result] = WeakSet()
 
@@ -102,8 +106,8 @@ def fit(
     require_positive(tolerance=tolerance, max_steps=max_steps, max_runs=max_runs)
     # Losses and optimisers learn as they go, so the fit works on copies.
     loss = deepcopy(loss) if isinstance(loss, Estimator) else copy(loss)
-    settings = Settings(loss, deepcopy(optim), tolerance, correct, max_steps, callback, progress)
-    with _open_fit(checkpoint, max_runs, seed) as ledger:
+    with _open_fit(checkpoint, max_runs, seed) as ledger, progress_line(progress) as show:
+        settings = Settings(loss, deepcopy(optim), tolerance, correct, max_steps, callback, show)
         for earlier in _results:
             if guide is not None:
                 earlier.let_go_of(guide)
@@ -125,7 +129,7 @@ def _run_stages(
     guide: BaseGuide | None,
     settings: Settings,
     ledger: Ledger,
-    label: Callable[[Joint], Labels],
+    label: Labeller,
 ) -> Result:
     """Analyse, optimise, wrap, check and correct. Go round again from any far heavier mode."""
     seed = new_seed()
@@ -135,14 +139,18 @@ def _run_stages(
     )
     for moves in range(MAX_MOVES + 1):
         result = _wrap(optimisation, ending, program, labels, seed, has_moved=moves > 0)
+        if not optimisation.problem.joint.layout.dim:  # There is no guide to check.
+            result.diagnose()
+            return result
         may_correct = optimisation.problem.corrects
+        settings.show_progress("checking the guide", {})
         findings = _check(result, may_correct)
         if not (findings and findings.heavier_mode and may_move) or moves == MAX_MOVES:
             break
         optimisation.move_to(findings.heavier_mode)
         ending = optimisation.run()
     if findings and may_correct:
-        _correct(result, settings.progress)
+        _correct(result, settings.show_progress)
     return result
 
 
@@ -152,7 +160,7 @@ def _analyse_and_optimise(
     settings: Settings,
     ledger: Ledger,
     explore: bool,
-    label: Callable[[Joint], Labels],
+    label: Labeller,
 ) -> tuple[Optimisation, Ending, Labels]:
     """The first steps can show the analysis to be wrong, in two ways. It is then made again."""
     nesting = Nest.FIELD if settings.loss is settings.optim is None else Nest.BLOCKS
@@ -160,8 +168,10 @@ def _analyse_and_optimise(
         nesting = Nest.NOTHING
     may_reshape = guide is None or guide.prototype_trace is None
     while True:
+        settings.show_progress("reading the model", {})
         analysis = analyse(program, guide, nesting=nesting)
-        labels = label(analysis.joint)  # A wrong label should not wait for the fit to end.
+        columns = Categories.of(program, analysis.joint.program).labels_by_name()
+        labels = label(analysis.joint, columns)  # A wrong label should not wait for the fit to end.
         start = analysis.guide.read().on(analysis.joint)
         try:
             optimisation = Optimisation(Problem(analysis, settings, start, explore), ledger)
@@ -195,7 +205,10 @@ def _wrap(
                 misfit = is_misfit(joint, last.paid.best_run)
             if not ledger.counts_evaluations:
                 description = describe(joint.plain, posterior.centre)
-    site = posterior.marginal(joint).layout.site_of(ending.culprit)
+    if joint.layout.dim:
+        site = posterior.marginal(joint).layout.site_of(ending.culprit)
+    else:
+        site = param_of(ending.culprit, joint.params)
     message = EXPLANATIONS[ending.status].format(site=site) + ledger.failures()
     move = "It began again from a heavier mode than the first that it found." * has_moved
     outcome = guide, ending.status, message, " ".join(filter(None, [choice, last.method, move]))
@@ -219,17 +232,16 @@ def _check(result: Result, may_correct: bool) -> Findings | None:
     return None
 
 
-def _correct(result: Result, progress: bool) -> None:
+def _correct(result: Result, show_progress: ShowProgress) -> None:
     """Ctrl-C keeps the draws of the last whole round."""
-    with tqdm(desc="correct", unit=" rounds", disable=not progress, leave=False, delay=1) as bar:
-        try:
-            with closing(result.correct()) as rounds:
-                for draws in rounds:
-                    figures = {"method": draws.method, "ess": round(draws.ess)}
-                    bar.set_postfix(current_ledger().figures() | figures, refresh=False)
-                    bar.update()
-        except KeyboardInterrupt:
-            result.status, result.message = Status.INTERRUPTED, EXPLANATIONS[Status.INTERRUPTED]
+    show_progress("correcting the guide", {})
+    try:
+        with closing(result.correct()) as rounds:
+            for draws in rounds:
+                figures = current_ledger().figures() | {"effective draws": round(draws.ess)}
+                show_progress(f"correcting the guide by {draws.method}", figures)
+    except KeyboardInterrupt:
+        result.status, result.message = Status.INTERRUPTED, EXPLANATIONS[Status.INTERRUPTED]
     result.conclude()
 
 

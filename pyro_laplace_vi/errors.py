@@ -7,6 +7,10 @@ class ModelError(ValueError):
     """The model or its data cannot be fitted. The message gives the site, cause and remedy."""
 
 
+class NoLatents(ModelError, RuntimeError):
+    """A guide has nothing to draw. Pyro's guides raise a `RuntimeError` for that."""
+
+
 class ConvergenceWarning(UserWarning):
     """A fit ended before it converged."""
 
@@ -29,6 +33,8 @@ class CheckpointError(ValueError):
 
 def require_positive(**settings: float | None) -> None:
     for name, value in settings.items():
+        if isinstance(value, str | list | tuple):
+            raise TypeError(f"{name} must be a number, not {value!r}. Pass other options by name.")
         if value is not None and not value > 0:
             raise ValueError(f"{name} must be positive, not {value}.")
 

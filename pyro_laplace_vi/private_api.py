@@ -17,9 +17,21 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.distributions.constraints import Constraint
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import (
+    tree_flatten_with_path,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    tree_map_with_path,
+)
 
-__all__ = ["tree_flatten_with_path", "tree_leaves", "tree_map", "tree_map_only"]
+__all__ = [
+    "tree_flatten_with_path",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "tree_map_with_path",
+]
 
 Message = dict[str, Any]
 

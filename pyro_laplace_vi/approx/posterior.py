@@ -58,6 +58,11 @@ class Posterior:
         """The flat coordinates that the Gaussian covers."""
         return slice(None)
 
+    @property
+    def has_gaussian_globals(self) -> bool:
+        """Whether the globals are drawn from the Gaussian itself, with no further map."""
+        return True
+
     # Drawing
 
     def draw(self, z: Tensor) -> Tensor:

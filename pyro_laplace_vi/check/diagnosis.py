@@ -10,6 +10,7 @@ from ..approx.posterior import LocalFit
 from ..gaussian.families import DiagonalGaussian, Gaussian
 from ..infer.modes import RIVAL_NATS
 from ..infer.status import EXPLANATIONS, Status
+from ..model.joint import Joint
 from ..tolerance import CORRECTION_SHARE
 from .comparison import FEW_DRAWS, Comparison
 from .importance import are_reliable, effective_size, pareto_smoothed
@@ -25,6 +26,8 @@ MAX_GAP = 2.0
 _GOOD = "The guide is a good match to the posterior."
 _COPIES = " Modes that differ from it only by labels, signs or whole turns are left out."
 _PRIOR = " But the model observes nothing, so this is its prior: give it data, with obs=."
+_POINT_ESTIMATES = "The params are point estimates: for their uncertainty, make them sample sites."
+_EXACT = "The posterior of the discrete latents is exact."
 _CORRECT = "Pass resample=True to sample and summary, which corrects it."
 _REMEDY = (
     "Reparameterise that site, give it a tighter prior, or accept a larger error with tolerance=."
@@ -130,9 +133,21 @@ def judge(
     finding += _PRIOR * (not layout.num_observed and not layout.has_own_densities)
     elbo_se = float(ratios.std()) / math.sqrt(len(ratios)) if len(ratios) > 1 else math.nan
     figures = k, ess, count, float(ratios.mean()), elbo_se, *evidence
+    return Diagnosis(converged, adequate, *figures, _joined(message, finding, adequate))
+
+
+def judge_without_latents(joint: Joint, converged: bool, message: str) -> Diagnosis:
+    """With no continuous latents, nothing has been approximated, and the evidence is exact."""
+    evidence = float(joint.log_joint(joint.example[None]))
+    finding = _POINT_ESTIMATES if joint.params else _EXACT
+    figures = math.nan, math.nan, 0, evidence, 0.0, evidence, 0.0
+    return Diagnosis(converged, True, *figures, _joined(message, finding, True))
+
+
+def _joined(message: str, finding: str, adequate: bool | None) -> str:
+    """Good news takes one sentence."""
     is_plain = adequate and message == EXPLANATIONS[Status.CONVERGED]
-    verdict = f"{message[:-1]}, and t{finding[1:]}" if is_plain else f"{message} {finding}"
-    return Diagnosis(converged, adequate, *figures, verdict)
+    return f"{message[:-1]}, and t{finding[1:]}" if is_plain else f"{message} {finding}"
 
 
 def _verdict_on_draws(findings: Findings, draws: Draws) -> tuple[bool, str]:

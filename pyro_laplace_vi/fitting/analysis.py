@@ -2,27 +2,27 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import pyro
 from pyro.infer.autoguide import init_to_median
 from torch import Tensor
 
-from ..errors import CheckpointError, ModelError, SimulatorError
+from ..errors import ModelError, SimulatorError
+from ..model.conversion import TYPE_ERRORS, first_that_runs
 from ..model.gradient_check import has_true_gradients_near
 from ..model.inspection import inspect
 from ..model.joint import Joint
 from ..model.layout import Layout
 from ..model.program import Program
+from ..model.randomness import refuse_randomness, refuse_variational_gp
 from ..model.recorded import recorded
 from ..pyro_api import store
 from ..pyro_api.guides.base import BaseGuide
+from ..pyro_api.guides.gaussian import GaussianGuide
 from ..simulators.ledger import OutOfRuns, current_ledger
 from .choice import Nest, choose
-
-# What a model raises when it is given NumPy or pandas data where it needs tensors. Torch's indexing
-# can leave pandas' KeyError pending, which Python then raises as a SystemError.
-_TYPE_ERRORS = (TypeError, ValueError, AttributeError, RuntimeError, LookupError, SystemError)
 
 
 class Analysis(NamedTuple):
@@ -38,15 +38,20 @@ class Analysis(NamedTuple):
 
 def analyse(program: Program, guide: BaseGuide | None, *, nesting: Nest) -> Analysis:
     """Choose a guide if none is given, set it up, and make the model's params its own."""
+    refuse_variational_gp(program.model)
     with store.without_earlier_fits():
         if guide is not None and guide.prototype_trace is not None:
             guide.requires_grad_().leaves()  # It may have been frozen for NUTS.
         try:
-            program, start, joint = _examine_or_convert(program, guide)
+            program, start, joint = first_that_runs(program.forms(), partial(_examine, guide))
         except OutOfRuns:
             raise SimulatorError("max_runs is too small even to set the model up.") from None
-    joint = recorded(joint)
-    reason, is_smooth, is_funnel = "as given", _is_smooth(joint, start), False
+    reason, is_smooth, is_funnel = "as given", True, False
+    if joint.layout.dim:
+        joint = recorded(joint)
+        is_smooth = _is_smooth(joint, start)
+    else:
+        _check_without_latents(joint, guide)
     if guide is None:
         guide, reason, is_funnel = choose(joint, start, nesting if is_smooth else Nest.NOTHING)
     guide.data.use(joint)
@@ -66,6 +71,21 @@ def analyse(program: Program, guide: BaseGuide | None, *, nesting: Nest) -> Anal
     return Analysis(guide, joint, reason, is_smooth, is_funnel)
 
 
+def _check_without_latents(joint: Joint, guide: BaseGuide | None) -> None:
+    if joint.layout.calls or not (joint.params or joint.layout.enumerated):
+        raise ModelError(
+            "The model has no latent sites or params, so there is nothing to fit. Declare each "
+            "unknown with pyro.sample(name, prior)."
+        )
+    if joint.params and not joint.has_gradients:
+        raise ModelError(
+            f"The model leaves PyTorch, so its params {list(joint.params)} have no gradients. Make "
+            "each a sample site with a wide prior."
+        )
+    if not isinstance(guide, GaussianGuide | None):
+        raise ModelError("The model has no continuous latent sites. Fit it without guide=.")
+
+
 def _is_smooth(joint: Joint, start: Tensor) -> bool:
     """Test the gradients at once, as a search by wrong ones would waste thousands of runs.
 
@@ -81,38 +101,7 @@ def _is_smooth(joint: Joint, start: Tensor) -> bool:
     return False
 
 
-def _examine_or_convert(program: Program, guide: BaseGuide | None) -> tuple[Program, Tensor, Joint]:
-    """The arguments go in as they came, and as tensors only if the model cannot take them."""
-    try:
-        return _examine(program, guide)
-    except CheckpointError, SimulatorError:
-        raise
-    except _TYPE_ERRORS as error:
-        failure = error
-    try:
-        if (converted := program.with_tensors()).is_same_data(program):
-            raise failure
-        return _examine(converted, guide)
-    except ModelError, CheckpointError, SimulatorError:
-        raise
-    except _TYPE_ERRORS:
-        for label, value in program.named_inputs():
-            if hasattr(value, "columns"):
-                raise ModelError(
-                    f"The model raised {failure!r}. If it mixes tensors with columns of the "
-                    f"DataFrame in {label}, pass each column as an argument of its own, which fit "
-                    "can convert."
-                ) from failure
-            if getattr(getattr(value, "dtype", 0), "kind", 0) in ("O", "U"):
-                raise ModelError(
-                    f"The model raised {failure!r}. Its {label} is a categorical column or holds "
-                    "text, and categories that are numbers are taken at their values. To index "
-                    "with it, pass .astype('category').cat.codes."
-                ) from failure
-        raise
-
-
-def _examine(program: Program, guide: BaseGuide | None) -> tuple[Program, Tensor, Joint]:
+def _examine(guide: BaseGuide | None, program: Program) -> tuple[Program, Tensor, Joint]:
     if guide is None or guide.prototype_trace is None:
         seen = program if guide is None else replace(program, model=guide.model)
         layout, start = inspect(seen, init_to_median if guide is None else guide.init_loc_fn)
@@ -122,7 +111,7 @@ def _examine(program: Program, guide: BaseGuide | None) -> tuple[Program, Tensor
     if not joint.plan.accepts_gradients:
         converted = program.with_tensors()
         if not converted.is_same_data(program):
-            with suppress(*_TYPE_ERRORS):
+            with suppress(*TYPE_ERRORS):
                 return converted, start, _on_all_rows(converted, layout, start)
     return program, start, joint
 
@@ -141,12 +130,7 @@ def _on_all_rows(program: Program, layout: Layout, start: Tensor) -> Joint:
             ) from error
         keeps_rows = joint.given_rows and not program.as_in_format_1
         joint = (keeps_rows and _on_given_rows(joint)) or whole
-    if joint.plan.is_random:
-        raise ModelError(
-            "The model draws random numbers outside its sample sites, as dropout, a hand-made "
-            "minibatch or a blocked site does, so it has no fixed density. Make them sample sites "
-            "or a plate's subsample_size, or train in a pyro.infer.SVI loop."
-        )
+    refuse_randomness(joint)
     return joint
 
 

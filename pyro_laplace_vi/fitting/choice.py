@@ -46,6 +46,9 @@ class Choice(NamedTuple):
 
 
 def choose(joint: Joint, start: Tensor, nesting: Nest) -> Choice:
+    model = joint.program.model
+    if not joint.layout.dim:
+        return Choice(AutoMeanField(model), "which is empty, as no latent is continuous")
     if nesting and not joint.layout.calls:
         with suppress(RuntimeError, OutOfRuns):
             blocks = find_blocks(joint, start)
@@ -54,7 +57,6 @@ def choose(joint: Joint, start: Tensor, nesting: Nest) -> Choice:
             found = _for_field(joint, start, blocks) if tries_field else None
             if found := found or _for_blocks(joint, start, blocks):
                 return found
-    model = joint.program.model
     if joint.layout.dim > MAX_DENSE_DIM:
         return Choice(AutoMeanField(model), "as there are too many latents for a dense covariance")
     return Choice(AutoFullCovariance(model), "the default")

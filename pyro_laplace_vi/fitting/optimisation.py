@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from ..gaussian.families import Gaussian
 from ..infer.improper import Improper
@@ -43,16 +42,16 @@ class Optimisation:
     def run(self) -> Ending:
         """Take steps until one ends the route. However it ends, the guide is in a good state."""
         settings = self.problem.settings
-        bar = tqdm(desc="fit", unit=" steps", disable=not settings.progress, leave=False, delay=1)
-        with bar, threads_for(self.problem.joint):
+        settings.show_progress("looking for a start", {})
+        with threads_for(self.problem.joint):
             try:
                 try:
-                    return self._take_steps(bar)
+                    return self._take_steps()
                 except ReplayMismatch:
                     assert self.checkpoint is not None
                     self.problem = self.checkpoint.restart_from_saved(self.problem, self.history)
                     self.steps_left = settings.max_steps
-                    return self._take_steps(bar)
+                    return self._take_steps()
             except Improper as improper:
                 return Ending(Status.IMPROPER, improper.args[0])
             except OutOfRuns:
@@ -64,15 +63,15 @@ class Optimisation:
                 if self.checkpoint is not None:
                     self.checkpoint.end_replay()
 
-    def _take_steps(self, bar: tqdm) -> Ending:
+    def _take_steps(self) -> Ending:
         for report in islice(route(self.problem), self.steps_left):
             self.steps_left -= 1
             step = self.history.record(report)
             if self.checkpoint is not None:
                 self.checkpoint.save(self.history)
             figures = self.history.ledger.figures() or {"elbo": step.elbo}
-            bar.set_postfix(figures | {"remaining": step.remaining}, refresh=False)
-            bar.update()
+            figures |= {"remaining": step.remaining}
+            self.problem.settings.show_progress(f"step {step.step}", figures)
             is_stopped = self._call_back(step)
             if report.status is not None:
                 return Ending(report.status, report.culprit)

@@ -15,6 +15,7 @@ from ..model.joint import Joint
 from ..tolerance import DEFAULT_TOLERANCE, PAID_TOLERANCE
 from .analysis import Analysis
 from .history import Step
+from .progress import ShowProgress
 
 Callback = Callable[[Step], object]
 
@@ -28,7 +29,7 @@ class Settings(NamedTuple):
     correct: bool
     max_steps: int
     callback: Callback | None
-    progress: bool
+    show_progress: ShowProgress
 
 
 @dataclass(frozen=True, eq=False)

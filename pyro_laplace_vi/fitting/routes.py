@@ -16,6 +16,7 @@ from ..infer.estimators.pathwise import PathwiseEstimator
 from ..infer.estimators.quadrature import QuadratureEstimator
 from ..infer.estimators.score import ScoreEstimator
 from ..infer.objective import Objective, State
+from ..infer.point_estimate import maximise
 from ..infer.start import find_start, prior_gaussian
 from ..infer.status import Status
 from ..infer.step import NEWTON, QUASI_NEWTON, Optimiser, Stepper
@@ -41,6 +42,12 @@ from .problem import Problem
 
 def route(problem: Problem) -> Iterator[Report]:
     """A report for each step, until one has a status."""
+    if not problem.joint.layout.dim:
+        current_ledger().let_evaluations_off()
+        reports = maximise(problem.start, problem.joint, problem.tolerance)
+        return _described(
+            reports, "Its params were optimised by L-BFGS." * bool(problem.joint.params)
+        )
     if problem.joint.layout.calls:
         return _with_simulators(problem)
     loss, optim = problem.settings.loss, problem.settings.optim

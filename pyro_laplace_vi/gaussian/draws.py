@@ -21,7 +21,7 @@ def standard_normal(
     biased sample, unless the rows are `shuffled`.
     """
     dim = like.shape[-1]
-    if not (dim <= MAX_SOBOL_DIM if sobol is None else sobol):
+    if not (0 < dim <= MAX_SOBOL_DIM if sobol is None else sobol):
         return torch.randn(count, dim, dtype=like.dtype, device=like.device)
     engine = torch.quasirandom.SobolEngine(dim, scramble=True)
     uniform = engine.draw(count, dtype=torch.float64).clamp(2.0**-31, 1 - 2.0**-31)

@@ -1,5 +1,6 @@
 """Units for the model's own params, so that they can move with the guide."""
 
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -24,6 +25,12 @@ def by_param(flat: Tensor, params: Params) -> Params:
     """A vector with an entry for each number in the params, cut into their shapes."""
     parts = flat.split([value.numel() for value in params.values()])
     return {name: part.view_as(params[name]).to(params[name]) for name, part in zip(params, parts)}
+
+
+def param_of(entry: int, params: Params) -> str:
+    """The name of the param that an entry of such a vector belongs to, or "" if there are none."""
+    ends = accumulate(value.numel() for value in params.values())
+    return next((name for name, end in zip(params, ends) if entry < end), "")
 
 
 def _measured(density: Density, x: Tensor, leaves: list[Tensor]) -> Tensor:

@@ -25,7 +25,7 @@ def as_array(value: Any) -> np.ndarray | None:
     if isinstance(value, Tensor | np.generic | type) or not hasattr(value, "__array__"):
         return None
     array = np.asarray(value)
-    if array.dtype.kind == "O" and is_categorical(value):
+    if is_categorical(value) and is_text(value):
         array = _codes(value)
     if array.dtype.kind not in "biuf":
         return None
@@ -70,6 +70,22 @@ def hides_entries(value: Any) -> bool:
 
 def is_categorical(value: Any) -> bool:
     return hasattr(getattr(value, "dtype", None), "categories")
+
+
+def is_text(value: Any) -> bool:
+    """Whether it is a column of labels, such as names, whether or not it is a categorical one."""
+    if is_categorical(value):
+        return value.dtype.categories.dtype.kind not in "biuf"
+    if getattr(getattr(value, "dtype", None), "kind", None) not in ("O", "U", "T"):
+        return False
+    return value.ndim == 1 and any(isinstance(entry, str) for entry in value)
+
+
+def as_categorical(column: Any) -> Any:
+    """A categorical series. Labels that have no order yet are sorted, as pandas sorts them."""
+    import pandas as pd  # Importing it takes longer than most fits.
+
+    return pd.Series(column).astype("category")
 
 
 def _codes(column: Any) -> np.ndarray:

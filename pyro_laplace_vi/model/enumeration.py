@@ -5,7 +5,7 @@ sums are done here.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -27,6 +27,17 @@ from ..private_api import (
 
 
 class Enumerate(EnumMessenger):
+    """Enumerates the named sites in parallel, whether or not the model has marked them."""
+
+    def __init__(self, names: Collection[str], first_available_dim: int) -> None:
+        super().__init__(first_available_dim)
+        self.names = names
+
+    def _pyro_sample(self, msg: dict[str, Any]) -> None:
+        if msg["name"] in self.names:
+            msg["infer"] = {**msg["infer"], "enumerate": "parallel"}
+        super()._pyro_sample(msg)
+
     def _pyro_post_sample(self, msg: dict[str, Any]) -> None:
         # Pyro reads the shape through `.data`, which vmap forbids.
         shape = torch.as_tensor(msg["value"]).shape
@@ -39,6 +50,7 @@ class Elimination(LogRing):
     def __init__(self, sites: Mapping[str, Any], log_probs: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.tables: list[tuple[str, Tensor]] = []
+        self.log_probs = log_probs
         self.trace = Trace()
         self.trace.nodes.update(sites)
         self.trace.symbolize_dims()
@@ -74,13 +86,25 @@ class Elimination(LogRing):
 
     def sample(self) -> dict[str, Tensor]:
         """One joint draw of the enumerated sites from their posterior."""
+        return self.values_at(self.sample_states())
+
+    def sample_states(self) -> dict[str, Tensor]:
+        """The same, as an index along each enumerated dimension."""
         chosen: dict[str, Tensor] = {}
         for dim, table in reversed(self.tables):
-            for parent in chosen.keys() & set(symbols_of(table)):
-                table = packed.gather(table, chosen[parent], parent)
+            table = _in_states(table, chosen)
             gumbel = table - (-torch.rand_like(table).log()).log()
             chosen[dim] = _reduce(torch.argmax, with_symbols(gumbel, symbols_of(table)), dim)
-        return {name: self._value(name, chosen.get(dim)) for name, dim in self.symbols.items()}
+        return chosen
+
+    def values_at(self, states: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: self._value(name, states.get(dim)) for name, dim in self.symbols.items()}
+
+    def log_prob_at(self, name: str, states: Mapping[str, Tensor]) -> Tensor:
+        """One site's total log probability in those states, as its table has it."""
+        if (table := self._pack(name, self.log_probs[name])) is None:
+            return self.log_probs[name].sum()
+        return _in_states(table, states).sum()
 
     def _value(self, name: str, index: Tensor | None) -> Tensor:
         fn = self.trace.nodes[name]["fn"]
@@ -101,6 +125,12 @@ class Elimination(LogRing):
                 "any plate. Put it in a pyro.plate, or use .to_event()."
             )
         return packed.pack(log_prob.clone(), symbols)
+
+
+def _in_states(table: Tensor, states: Mapping[str, Tensor]) -> Tensor:
+    for dim in sorted(states.keys() & set(symbols_of(table))):
+        table = packed.gather(table, states[dim], dim)
+    return table
 
 
 def _add(terms: list[Any]) -> Tensor:

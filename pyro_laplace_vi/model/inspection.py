@@ -12,6 +12,7 @@ from ..errors import CheckpointError, ModelError, SimulatorError
 from ..private_api import Message, is_custom_start
 from .checks import check_observed, check_shape, has_gaps
 from .dependence import drop_masked_entries, mark_moving_supports, mark_simulated
+from .enumeration_check import check_enumeration
 from .layout import Call, Layout, Site
 from .log_joint import is_factor, site_mask
 from .program import Program
@@ -23,6 +24,7 @@ from .prototype import (
     is_enumerated,
     is_latent,
     is_subsampled,
+    is_unmarked,
     plates_of,
     prototype,
 )
@@ -58,11 +60,6 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
                 "indices that the plate yields."
             ) from error
     latents = {name: msg for name, msg in messages.items() if is_latent(msg)}
-    if not latents:
-        raise ModelError(
-            "The model has no continuous latent sites, so there is nothing to fit. Declare each "
-            "unknown with pyro.sample(name, prior)."
-        )
     for name, msg in latents.items():
         _require_float64(msg["value"], f"Site {name!r}")
     observed = {n: m for n, m in messages.items() if m["is_observed"] and not is_derived(m)}
@@ -70,6 +67,8 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
         _check_data(msg, program, dim)
     supports = {name: program.support_of(msg["fn"]) for name, msg in latents.items()}
     values = [torch.as_tensor(msg["value"]) for msg in [*latents.values(), *observed.values()]]
+    if not any(value.is_floating_point() for value in values):
+        values.append(torch.zeros((), device=program.device))
     device = next((value.device for value in values if not value.is_cpu), values[0].device)
     starts = {name: _unconstrain(msg, supports[name], device) for name, msg in latents.items()}
     layout = Layout(
@@ -79,17 +78,22 @@ def inspect(program: Program, init_fn: InitFn, dim: int | None = None) -> tuple[
         },
         derived={n: m["value"].shape for n, m in messages.items() if is_derived(m)},
         enumerated=tuple(name for name, msg in messages.items() if is_enumerated(msg)),
+        unmarked=tuple(name for name, msg in messages.items() if is_unmarked(msg)),
         fillers={n: filler for n, m in observed.items() if (filler := _filler(m)) is not None},
         minibatches=tuple(frame for frame in drawn.values() if frame.size != frame.full_size),
         calls=tuple(calls),
         num_observed=sum(torch.as_tensor(msg["value"]).numel() for msg in observed.values()),
-        plate_depth=max(depth_of(msg) for msg in messages.values()),
+        plate_depth=max(map(depth_of, messages.values()), default=0),
         dtype=max((v.dtype for v in values if v.is_floating_point()), key=lambda t: t.itemsize),
         has_own_densities=any(is_factor(m) or is_user_defined(m["fn"]) for m in messages.values()),
         needs_graph=needs_graph,
         needs_promotion=has_promoted or any(v.dtype == torch.float32 for v in values),
     )
+    if not latents:
+        check_enumeration(program, layout, nowhere := torch.zeros(0, device=device).double())
+        return mark_simulated(program, layout, nowhere), nowhere
     layout = mark_moving_supports(program, layout, _flatten(layout, starts))
+    check_enumeration(program, layout, _flatten(layout, starts))
     layout = drop_masked_entries(program, layout, latents, _flatten(layout, starts))
     layout = mark_simulated(program, layout, _flatten(layout, starts))
     return layout, _flatten(layout, starts)

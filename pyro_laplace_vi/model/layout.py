@@ -41,6 +41,12 @@ class Site:
     def unconstrained_event_dim(self) -> int:
         return len(self.unconstrained_shape) - len(self.batch_shape)
 
+    @property
+    def active_entries(self) -> Tensor:
+        """`active` for each entry of the value."""
+        active = torch.tensor(True) if self.active is None else self.active
+        return active[(..., *[None] * self.event_dim)].expand(self.shape)
+
     @cached_property
     def positions(self) -> Tensor | None:
         """The active entries of the flattened unconstrained value, if some are not."""
@@ -111,6 +117,8 @@ class Layout:
     derived: dict[str, torch.Size] = field(default_factory=dict)
     """Deterministic and enumerated sites: they have values, but no coordinates."""
     enumerated: tuple[str, ...] = ()
+    unmarked: tuple[str, ...] = ()
+    """The enumerated sites that the model itself does not mark for parallel enumeration."""
     fillers: dict[str, Tensor] = field(default_factory=dict)
     """For each masked observed site, a valid value to stand in for the masked-out ones."""
     minibatches: tuple[Any, ...] = ()

@@ -33,7 +33,7 @@ def log_joint(run: Replay) -> Tensor:
     else:
         terms += [_site_total(run, name) for name in names]
         flags += [flag for name in names for flag in _support_flags(run.sites[name])]
-    total = sum(terms[1:], terms[0]).double()
+    total = (sum(terms[1:], terms[0]) if terms else run.outputs[:0].sum()).double()
     if run.layout.has_own_densities:
         flags.append(total.abs() < TOO_LARGE)
     if not flags:

@@ -98,8 +98,8 @@ def make_plan(program: Program, layout: Layout, x: Tensor) -> tuple[Plan, Replay
             points = points.detach()
             batcher, _ = first_that_works(attempt)
         is_random = not all(map(torch.equal, before, random_state()))
-    work = max(sum(own) // 2, len(x))
-    largest = max([len(x), *(size // 2 for size in own)])
+    work = max(sum(own) // 2, len(x), 1)
+    largest = max([1, len(x), *(size // 2 for size in own)])
     chunk = chunk_for(work, largest, max(shared, default=0))
     overhead = OPERATION_WORK * (len(own) + TYPICAL_OPERATIONS)
     work = work if batcher.vectorised else work + overhead // 2

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions.constraints import Constraint
 
 from ..private_api import tree_flatten_with_path, tree_leaves, tree_map, whole_plates
-from .data import as_tensor, signature_of
+from .data import as_categorical, as_tensor, is_text, signature_of
 from .format_1 import IGNORES_MASKS, switched
 from .supports import support_of
 
@@ -68,6 +68,13 @@ class Program:
         args, kwargs = tree_map(as_tensor, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
+    def forms(self) -> Iterator[Program]:
+        """As it is, with its numbers as tensors, and then with its columns of text as codes too."""
+        yield self
+        yield (numeric := self.with_tensors())
+        args, kwargs = tree_map(_text_as_codes, (numeric.args, numeric.kwargs))
+        yield replace(self, args=args, kwargs=kwargs)
+
     def on_all_rows(self, *, even_given: bool = False) -> Program:
         """The same program, with no plate drawing a minibatch.
 
@@ -78,6 +85,10 @@ class Program:
     def before_simulators(self) -> Program:
         """The same program, with what it observes after its first simulator call masked out."""
         return replace(self, model=_MaskAfterSimulator()(self.model))
+
+
+def _text_as_codes(value: Any) -> Any:
+    return as_tensor(as_categorical(value)) if is_text(value) else value
 
 
 class _MaskAfterSimulator(Messenger):

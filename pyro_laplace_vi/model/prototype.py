@@ -163,13 +163,13 @@ def _check_latent(msg: Message, support: Any) -> None:
         raise ModelError(f"Site {name!r} is an unobserved Delta. Use pyro.deterministic for it.")
     if support.is_discrete:
         remedy = (
-            'mark it with infer={"enumerate": "parallel"} to sum it out'
-            if fn.has_enumerate_support
-            else "its support cannot be enumerated, so sum it out by hand or make it continuous"
+            "use a pyro.plate in place of its .to_event()"
+            if isinstance(fn, dist.Independent) and fn.base_dist.has_enumerate_support
+            else "sum it out by hand, or make it continuous"
         )
         raise ModelError(
-            f"Site {name!r} is a discrete latent. Observe it with obs=; or {remedy}. See "
-            "https://pyro.ai/examples/enumeration.html."
+            f"Site {name!r} is a discrete latent whose values cannot be enumerated. Observe it "
+            f"with obs=, or {remedy}. See https://pyro.ai/examples/enumeration.html."
         )
     if not _can_unconstrain(support):
         raise ModelError(
@@ -188,8 +188,11 @@ def _can_unconstrain(support: Any) -> bool:
 
 
 def is_enumerated(msg: Message) -> bool:
-    marked = not msg["is_observed"] and msg["infer"].get("enumerate") == "parallel"
-    return marked and msg["fn"].has_enumerate_support
+    return not msg["is_observed"] and msg["fn"].has_enumerate_support
+
+
+def is_unmarked(msg: Message) -> bool:
+    return is_enumerated(msg) and msg["infer"].get("enumerate") != "parallel"
 
 
 def is_latent(msg: Message) -> bool:

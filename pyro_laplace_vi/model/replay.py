@@ -65,7 +65,9 @@ class Replay(Messenger):
             if self.layout.has_own_densities:
                 handlers.enter_context(checked_distributions())
             if self.layout.enumerated and self.discrete is None:
-                handlers.enter_context(Enumerate(-1 - self.layout.plate_depth))
+                handlers.enter_context(
+                    Enumerate(self.layout.enumerated, -1 - self.layout.plate_depth)
+                )
             program()
             # A subsampled sequential plate leaves sites out by design.
             for name in self.layout.sites if until is None else until:

@@ -18,6 +18,7 @@ from ..model.joint import Joint
 from ..model.layout import Layout
 from ..model.program import Model, Program
 from ..model.recorded import recorded
+from ..seeding import seeded
 from . import store
 
 
@@ -72,7 +73,7 @@ class TrainingData:
         self._call: _Call | None = None
         self._before_trial: tuple[Tensor, _Call] | None = None
         self._whole: tuple[Joint, Joint | None] | None = None
-        self._plain_calls = 0
+        self._calls = self._plain_calls = 0
         self._rows_vary = False
         """Whether the rows given as `subsample` are minibatches, and not one training set."""
 
@@ -109,8 +110,11 @@ class TrainingData:
                 return Joint.of(program, layout, x)
             joint = joint.with_arguments(program)
         joint.plan.batcher.copies.clear()
-        if joint.plain is not joint and joint.is_current(x):
-            return joint
+        self._calls += 1
+        if joint.plain is not joint:
+            with seeded(self._calls):  # The guide's draws must not depend on having a recording.
+                if joint.is_current(x):
+                    return joint
         # A model that cannot be recorded, or that keeps changing, is tried ever more rarely.
         self._plain_calls += 1
         if self._plain_calls.bit_count() == 1:

@@ -125,7 +125,7 @@ class Answer:
     def points(self, count: int, chosen: Tensor | None) -> Iterator[Tensor]:
         """Flat unconstrained draws, in blocks that fit in memory."""
         posterior = self.posterior
-        block = max(1, budget.CHUNK // self.check.joint.layout.dim)
+        block = max(1, budget.CHUNK // (self.check.joint.layout.dim or 1))
         for start in range(0, count, block):
             if self.draws is None or chosen is None:
                 size = min(block, count - start)

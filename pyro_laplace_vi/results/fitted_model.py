@@ -5,17 +5,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
-import numpy as np
+from torch import Tensor
+from torch.distributions import transform_to
 
 from ..errors import ModelError
 from ..fitting.identity import has_same_readings
-from ..model.data import is_categorical, private_copy
 from ..model.density import Params
 from ..model.joint import Joint
 from ..model.program import Program
-from ..private_api import tree_map
 from ..pyro_api import store
 from ..seeding import PROCESS_LOCK
+from .categories import Categories
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,38 +29,21 @@ class FittedModel:
     """What the model computed at a few points, unless that would have cost runs."""
     versions: list[Any]
     """The version of each call's simulator."""
-    categories: dict[int | str, Any]
-    """Those of each argument that was a categorical column, by its position or its name."""
+    categories: Categories
 
     @classmethod
     def of(cls, joint: Joint, description: dict[str, Any] | None, given: Program) -> Self:
         """`given` has the arguments as the user gave them."""
         entries = {name: entry for name in joint.params if (entry := store.stored(name))}
         versions = [simulator.version for simulator in joint.simulators]
-        arguments: list[tuple[int | str, Any]] = [*enumerate(given.args), *given.kwargs.items()]
-        categories = {
-            key: value.dtype.categories for key, value in arguments if is_categorical(value)
-        }
+        categories = Categories.of(given, joint.program)
         return cls(joint.plain, entries, joint.param_values(), description, versions, categories)
 
-    def coded_as_in_the_fit(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Copies, in which a category has the code that it had. New categories follow the old."""
-
-        def coded(key: int | str, value: Any) -> Any:
-            known: Any = self.categories.get(key)
-            if known is None or not (is_categorical(value) or np.asarray(value).dtype.kind in "OU"):
-                return tree_map(private_copy, value)
-            import pandas as pd
-
-            new = (
-                pd.Index(pd.Series(value).dropna().tolist()).unique().difference(known, sort=False)
-            )
-            return pd.Series(pd.Categorical(np.asarray(value), known.append(new)))
-
-        coded_args = tuple(coded(position, value) for position, value in enumerate(args))
-        return coded_args, {name: coded(name, value) for name, value in kwargs.items()}
+    def constrained_params(self) -> dict[str, Tensor]:
+        return {
+            name: transform_to(entry.constraint)(self.params[name]).clone()
+            for name, entry in self.entries.items()
+        }
 
     @contextmanager
     def in_place(self) -> Iterator[None]:

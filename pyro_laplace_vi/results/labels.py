@@ -24,13 +24,20 @@ class Labels(NamedTuple):
     def of(
         cls,
         joint: Joint,
+        columns: Mapping[str, list[str]],
         coords: Mapping[str, Iterable[Any]] | None,
         dims: Mapping[str, Sequence[str] | str] | None,
     ) -> Self:
-        """Plates name their own dimensions, and `dims` names the last ones of a site."""
-        if not (coords or dims):
+        """Plates name their own dimensions, and `dims` names the last ones of a site.
+
+        :param columns: The labels of each argument that has any, by its name. They also label a
+            plate of that name.
+        """
+        sizes = {frame.name: frame.full_size for frame in joint.layout.frames}
+        entries = {name: own for name, own in columns.items() if sizes.get(name) == len(own)}
+        if not (entries or coords or dims):
             return cls({}, {})
-        entries = {name: list(map(str, values)) for name, values in (coords or {}).items()}
+        entries |= {name: _as_text(values) for name, values in (coords or {}).items()}
         sites = {name: msg for name, msg in example_sites(joint).items() if not is_factor(msg)}
         shapes = {name: torch.as_tensor(msg["value"]).shape for name, msg in sites.items()}
         found = {name: dims_of(name, msg, shapes[name]) for name, msg in sites.items()}
@@ -46,21 +53,30 @@ class Labels(NamedTuple):
             found[name][len(shapes[name]) - len(own) :] = own
         for dim, values in entries.items():
             _check(dim, values, found, shapes)
+            _check_order(dim, values, columns)
         return cls(entries, found)
 
     def along(self, site: str, shape: Sequence[int]) -> list[str]:
         """A label for each entry of a site, without the site's name."""
-        dims = self.dims.get(site, [""] * len(shape))
+        dims = self.dims.get(site) or [""] * len(shape)
         axes = [self.coords.get(dim) or map(str, range(size)) for dim, size in zip(dims, shape)]
         return [", ".join(index) for index in product(*axes)]
 
-    def rows(self, draws: Mapping[str, Tensor]) -> list[str]:
-        """A label for each entry of each site."""
-        return [
-            f"{name}[{entry}]" if values.dim() > 1 else name
-            for name, values in draws.items()
-            for entry in self.along(name, values.shape[1:])
-        ]
+
+def _as_text(labels: Any) -> list[str]:
+    is_dates = getattr(getattr(labels, "dtype", None), "kind", None) == "M"
+    return list(map(str, labels.astype(str) if is_dates else labels))  # Days then show no time.
+
+
+def _check_order(dim: str, values: list[str], columns: Mapping[str, list[str]]) -> None:
+    """`column.unique()` has the right labels, in another order than their codes."""
+    same = [name for name, own in columns.items() if sorted(own) == sorted(values)]
+    if same and not any(columns[name] == values for name in same):
+        raise ValueError(
+            f"coords has the labels of {same[0]!r} for {dim!r}, but not in the order of their "
+            f"codes, which begins {columns[same[0]][:3]}. Pass the column's "
+            ".astype('category').cat.categories, or give it categories in your order."
+        )
 
 
 def _check(

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..approx.draws import Draws
 from ..check.check import Check
 from ..check.diagnosis import Diagnosis
-from ..errors import CheckpointError
+from ..errors import CheckpointError, ModelError
 from ..fitting.analysis import analyse
 from ..fitting.choice import Nest
 from ..fitting.history import Step, is_same_guide
@@ -82,7 +82,11 @@ def load(
         program = Program(model, args, kwargs or {}, as_in_format_1=is_old)
         guide = guide or _GUIDES[name](model, **options)
         guide.expect_stored(saved["values"])
-        joint = analyse(program, guide, nesting=Nest.NOTHING).joint
+        try:
+            joint = analyse(program, guide, nesting=Nest.NOTHING).joint
+        except ModelError as error:
+            error.add_note("load needs the same arguments as the fit had, with its observations.")
+            raise
     for simulator, version in zip(joint.simulators, saved.get("versions", [])):
         if None not in (version, simulator.version) and str(version) != str(simulator.version):
             raise CheckpointError(

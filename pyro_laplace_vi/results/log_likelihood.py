@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributions import MultivariateNormal
 
+from ..gaussian.families import LOG_2PI
 from ..model.batching import map_in_chunks
 from ..model.enumeration import Elimination
 from ..model.joint import Joint
@@ -42,6 +44,12 @@ def log_likelihood_rows(joint: Joint, x: Tensor, observed: dict[str, Message]) -
     for name, values in _at_draws(joint, x, names).items():
         msg = observed[name]
         counted = site_mask(by_row(msg)).expand(values.shape[1:])
+        if counted.numel() == 1 < torch.as_tensor(msg["value"]).numel():
+            warnings.warn(
+                f"Site {name!r} is one joint observation, so LOO cannot leave out its rows. "
+                "Compare such models by diagnosis.log_evidence.",
+                stacklevel=4,
+            )
         for host, rows in found.items() if is_factor(msg) and _plates(msg) else ():
             if _plates(observed[host]) == _plates(msg) and rows.values.shape == values.shape:
                 found[host] = Rows(rows.values + values, rows.counted | counted)
@@ -65,9 +73,21 @@ def _at_draws(joint: Joint, x: Tensor, names: list[str]) -> dict[str, Tensor]:
     def at_point(point: Tensor) -> dict[str, Tensor]:
         run = Replay(joint.layout, point).run(joint.program)
         tied = _summed_out(run, names) if joint.layout.enumerated else {}
-        return {n: tied[n] if n in tied else pointwise_log_prob(run, n) for n in names}
+        return {name: tied[name] if name in tied else _given_the_rest(run, name) for name in names}
 
     return map_in_chunks(at_point, x, joint.plan.chunk) if names else {}
+
+
+def _given_the_rest(run: Replay, name: str) -> Tensor:
+    """A single multivariate normal, as in a GP, has each entry's density given the others."""
+    msg = by_row(run.sites[name])
+    fn, value = msg["fn"], torch.as_tensor(msg["value"])
+    is_single = value.dim() == 1 and msg["mask"] is None
+    if not (is_single and isinstance(fn, MultivariateNormal) and not fn.batch_shape):
+        return pointwise_log_prob(run, name)
+    precision = fn.precision_matrix
+    own, slope = precision.diagonal(), precision @ (value - fn.loc)
+    return msg["scale"] * (own.log() - LOG_2PI - slope.square() / own) / 2
 
 
 def _summed_out(run: Replay, names: list[str]) -> dict[str, Tensor]:

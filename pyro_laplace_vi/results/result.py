@@ -16,28 +16,31 @@ from torch import Tensor
 from .. import budget
 from ..approx.draws import Draws
 from ..approx.posterior import Posterior
-from ..check.diagnosis import Diagnosis, Findings, judge
+from ..check.diagnosis import Diagnosis, Findings, judge, judge_without_latents
 from ..errors import PoorFitWarning, require_positive
 from ..fitting.history import Step, stored_values
 from ..fitting.identity import describe
 from ..gaussian.draws import SUMMARY_DRAWS
 from ..gaussian.families import Gaussian
 from ..infer.status import EXPLANATIONS, Status
+from ..model.data import private_copy
 from ..model.layout import Layout
 from ..model.program import Model, Program
 from ..model.threads import threads_for
 from ..model.values import site_values
+from ..private_api import tree_map
 from ..pyro_api.guides.base import BaseGuide
 from ..seeding import seeded
 from ..simulators.ledger import Ledger
 from ..storage import archive
 from .answer import Answer
+from .columns import columns_of
 from .fitted_model import FittedModel
 from .inference_data import in_chain_order, to_inference_data
 from .labels import Labels
-from .plots import MAX_PANELS, plot_fit
+from .plots import plot_fit
 from .posterior_guide import PosteriorGuide
-from .prediction import predict
+from .prediction import Request, predict
 from .sampling import check_request, sites_at
 from .summary import summarise
 
@@ -87,6 +90,11 @@ class Result:
         width = layout.dim + sum(layout.derived[name].numel() for name in layout.enumerated)
         model = self._model.joint.program.model
         return PosteriorGuide(self._guide, model, self.sample, self._usual_count(width))
+
+    @property
+    def params(self) -> dict[str, Tensor]:
+        """The fitted value of each `pyro.param` and module parameter of the model."""
+        return self._model.constrained_params()
 
     @property
     def converged(self) -> bool:
@@ -164,10 +172,13 @@ class Result:
         """
         require_positive(num_samples=num_samples)
         layout, joint = self._layout, self._model.joint
-        program = joint.program
+        program, categories = joint.program, None
         if args or model_kwargs or model:
-            args, kwargs = self._model.coded_as_in_the_fit(args, model_kwargs or {})
-            program = Program(model or program.model, args, kwargs)
+            arguments = tree_map(private_copy, (args, model_kwargs or {}))
+            program, categories = (
+                Program(model or program.model, *arguments),
+                self._model.categories,
+            )
         names = [*layout.sites, *(n for n in layout.enumerated if n in layout.free_derived)]
         seed, runs_model = (
             self._next_seed() if seed is None else seed,
@@ -179,8 +190,10 @@ class Result:
                 site_values(joint.program, layout, x, names, joint.plan.work)
                 for x in answer.points(num_samples, answer.choose(num_samples))
             )
-            sites = [sites] if isinstance(sites, str) else sites
-            return predict(program.on_all_rows(), blocks, num_samples, sites, layout.dtype)
+            request = Request(
+                num_samples, [sites] if isinstance(sites, str) else sites, layout.dtype
+            )
+            return predict(program, blocks, request, categories)
 
     def summary(
         self,
@@ -188,7 +201,7 @@ class Result:
         *,
         sites: Sequence[str] | None = None,
         resample: bool | None = None,
-    ) -> pd.DataFrame:
+    ) -> "pd.DataFrame":  # noqa: UP037  # `inspect` must not need pandas to be imported.
         """The mean, sd and quantiles of each entry of each site.
 
         If the fit was corrected, `mcse` is a bound on the Monte Carlo error of each mean.
@@ -198,9 +211,12 @@ class Result:
         :param sites: By default all latents, and the deterministic sites of up to 1,000 entries.
         :param resample: As for `sample`.
         """
-        names, held = self._small_sites() if sites is None else sites, self._answer.draws
+        names, held = self._shown_sites() if sites is None else sites, self._answer.draws
         count = self._usual_count() if num_samples is None else num_samples
-        table = summarise(self.sample(count, sites=names, resample=resample, seed=0), self._labels)
+        draws = self.sample(count, sites=names, resample=resample, seed=0)
+        params = self.params if sites is None and not self._layout.dim else {}
+        small = {n: value for n, value in params.items() if value.numel() <= MAX_SUMMARY_ENTRIES}
+        table = summarise(columns_of(draws, self._layout, self._labels), small, self._labels)
         if held is not None and resample is not False:
             table["mcse"] = table["sd"] / math.sqrt(min(held.ess, count))
         return table
@@ -218,6 +234,10 @@ class Result:
                 "without num_runs, or fit again with a smaller tolerance, which adds runs."
             )
         with self._in_use(True, is_paid=num_runs > 0):
+            if not self._layout.dim:
+                outcome = self.converged, self.message
+                self.diagnosis = judge_without_latents(self._model.joint, *outcome)
+                return self.diagnosis
             if num_runs and self._layout.calls and self._answer.draws is not None:
                 self._answer, num_runs = self._answer.retested(num_runs, self._seed), 0
             self._diagnose(
@@ -261,7 +281,7 @@ class Result:
             x = joint.solved(torch.cat(list(blocks))) if log_likelihood else None
             verdict = self.diagnosis.verdict if self.diagnosis else self.message
             attrs = {"status": self.status.value, "verdict": verdict}
-            return to_inference_data(joint, draws, x, stats, attrs, self._labels, predictive)
+            return to_inference_data(joint, draws, count, x, stats, attrs, self._labels, predictive)
 
     def plot(self, sites: Sequence[str] | None = None) -> Any:
         """A matplotlib figure of convergence, marginals, correlations and the most correlated pair.
@@ -269,15 +289,11 @@ class Result:
         :param sites: By default the 12 smallest latents. A number gets a histogram, a short vector
             a forest plot, and a long one a band.
         """
-        latents = self._layout.sites
-        by_size = sorted(latents, key=lambda name: latents[name].size)[:MAX_PANELS]
-        draws = self.sample(self._usual_count(), sites=by_size if sites is None else sites, seed=0)
-        title = f"{type(self._guide).__name__}: {self.status}"
-        if self.diagnosis is not None and self.diagnosis.adequate is not None:
-            title += ", a good match" if self.diagnosis.adequate else ", a poor match"
-        if sites is None and len(latents) > MAX_PANELS:
-            title += f" ({MAX_PANELS} of {len(latents):,} sites are shown)"
-        return plot_fit(self.history, draws, self._labels, title)
+        names = self._shown_sites() if sites is None else sites
+        draws = self.sample(self._usual_count(), sites=names, seed=0)
+        title = self.diagnosis.verdict if self.diagnosis else self.message
+        columns = columns_of(draws, self._layout, self._labels)
+        return plot_fit(self.history, columns, title, are_chosen=sites is not None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the result to one file, which `load` reads. It holds no code and no data."""
@@ -359,7 +375,7 @@ class Result:
 
     def _answer_for(self, count: int, resample: bool | None) -> Answer:
         answer, held = self._answer, self._answer.draws
-        if resample is False or (held is None and not resample):
+        if resample is False or not self._layout.dim or (held is None and not resample):
             return replace(answer, draws=None)
         if held is not None and count <= len(held.points):
             return answer
@@ -386,12 +402,17 @@ class Result:
         small = (
             n for n, shape in layout.free_derived.items() if shape.numel() <= MAX_SUMMARY_ENTRIES
         )
-        return [*layout.sites, *(name for name in small if name not in layout.enumerated)]
+        hidden = layout.enumerated if layout.dim else ()  # They are shown if there is no other.
+        return [*layout.sites, *(name for name in small if name not in hidden)]
+
+    def _shown_sites(self) -> list[str]:
+        """Those of `obs_mask` are shown by their missing entries alone."""
+        return [n for n in self._small_sites() if f"{n}_unobserved" not in self._layout.sites]
 
     def _usual_count(self, width: int = 0) -> int:
         draws = self._answer.draws
         most = SUMMARY_DRAWS if draws is None else len(draws.points)
-        return min(max(budget.MEMORY // (width or self._layout.dim), 256), most)
+        return min(max(budget.MEMORY // (width or self._layout.dim or 1), 256), most)
 
     def __repr__(self) -> str:
         elbo = f", elbo={self.history[-1].elbo:.6g}" if self.history else ""

@@ -252,6 +252,8 @@ def made_under_inference_mode(values):
         lambda: (CODES.to_numpy(np.uint8), LEVELS),
         lambda: (torch.tensor(CODES.to_numpy()), LEVELS),
         lambda: (NAMES, pd.Series(LEVELS)),
+        lambda: (NAMES.astype(str), LEVELS),
+        lambda: (NAMES.to_numpy(str), LEVELS),
         lambda: (NAMES.array, pd.Series(LEVELS, dtype="Float64")),
         lambda: (CODES.astype("category"), LEVELS),
         lambda: (CODES.to_numpy(">i4"), LEVELS.astype(">f4")),
@@ -268,8 +270,7 @@ def test_indices_and_data_of_any_ordinary_type(data, dtype):
 @pytest.mark.parametrize(
     ("column", "message"),
     [
-        ((CODES + 1).astype("category"), r"argument 1 is a categorical.*\.cat\.codes"),
-        (NAMES.astype(str), r"argument 1 .* holds text.*\.cat\.codes"),
+        ((CODES + 1).astype("category"), r"argument 1 is a categorical.*astype\(str\)"),
         (NAMES.where(NAMES != "c").rename("county"), "'county' has 4 missing values"),
     ],
 )

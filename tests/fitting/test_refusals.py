@@ -56,8 +56,8 @@ def dropout():
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (lambda: None, "no continuous latent"),
-        (lambda: pyro.sample("k", dist.Bernoulli(0.5)), "'k' is a discrete latent.*enumerate"),
+        (lambda: None, "nothing to fit"),
+        (lambda: pyro.sample("k", dist.Poisson(0.5)), "'k' is a discrete latent.*by hand"),
         (lambda: pyro.sample("d", dist.Delta(normal())), "'d'.*pyro.deterministic"),
         (lambda: pyro.sample("u", dist.ProjectedNormal(torch.ones(3))), "'u'.*reparam"),
         (lambda: pyro.factor("wall", normal() - torch.inf), "'wall'.*-inf"),

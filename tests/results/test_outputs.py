@@ -7,6 +7,7 @@ import sys
 import arviz
 import matplotlib
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -79,7 +80,65 @@ def test_arviz_with_masks_events_and_enumeration():
     means = torch.as_tensor(data.posterior["mean"].values)[..., None, None] * torch.arange(2.0)
     mixture = dist.Normal(means, 1.0).log_prob(Y[1:4, None]).exp().mean(-1).log()
     assert data.log_likelihood["y"].values == pytest.approx(mixture.numpy())
-    assert np.isnan(data.observed_data["y"].values).tolist() == [True, False, False, False]
+    assert data.observed_data["y"].to_series().to_dict() == dict(zip("123", Y[1:4].tolist()))
+
+
+DAYS = pd.date_range("2020-01-01", periods=8)
+COUNTS, IS_PRESENT = torch.tensor([3.0, 0, 5, 2, 0, 4, 1, 3]), torch.arange(8) % 3 != 1
+
+
+@pytest.mark.parametrize("counts", [COUNTS, COUNTS.long()])
+def test_arviz_checks_counts_with_missing_rows(counts):
+    def model():
+        rate = pyro.sample("rate", dist.Gamma(2.0, 1.0))
+        with pyro.plate("day", 8), pyro.poutine.mask(mask=IS_PRESENT):
+            pyro.sample("y", dist.Poisson(rate), obs=counts)
+
+    data = fit(model, coords={"day": DAYS}).to_arviz(400)
+    for group in ("observed_data", "posterior_predictive", "prior_predictive", "log_likelihood"):
+        assert list(data[group]["y_counted"].values) == [f"2020-01-0{day}" for day in "13467"]
+    assert data.observed_data["y"].dtype == data.posterior_predictive["y"].dtype == np.int64
+    assert arviz.loo_pit(data)["y"].shape == (5,)
+
+
+def test_only_the_missing_entries_of_an_obs_mask_are_shown():
+    def model():
+        mean = pyro.sample("mean", dist.Normal(0.0, 5.0))
+        with pyro.plate("day", 8):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=COUNTS, obs_mask=IS_PRESENT)
+
+    result = fit(model)
+    assert list(result.summary().index) == ["mean", *(f"y_unobserved[{i}]" for i in (1, 4, 7))]
+    missing = result.to_arviz(8).posterior["y_unobserved"].isnull().all(["chain", "draw"])
+    assert missing.values.tolist() == IS_PRESENT.tolist()
+
+
+def test_a_multivariate_normal_has_each_rows_density_given_the_others(float64):
+    covariance, y = 0.7 ** (torch.arange(8) - torch.arange(8)[:, None]).abs(), COUNTS.double()
+
+    def model():
+        mean = pyro.sample("mean", dist.Normal(0.0, 5.0))
+        pyro.sample("y", dist.MultivariateNormal(mean.expand(8), covariance), obs=y)
+
+    data = fit(model).to_arviz(4)
+    residual = y - float(data.posterior["mean"][0, 0])
+    whole = dist.MultivariateNormal(0 * y, covariance).log_prob(residual)
+    for row, rest in enumerate(~torch.eye(8, dtype=torch.bool)):
+        others = dist.MultivariateNormal(0 * y[rest], covariance[rest][:, rest])
+        expected = whole - others.log_prob(residual[rest])
+        assert float(data.log_likelihood["y"][0, 0, row]) == pytest.approx(expected.item())
+
+
+def test_a_group_that_cannot_be_drawn_is_left_out_with_a_warning():
+    class Unsampled(dist.Normal):
+        def sample(self, sample_shape=()):
+            raise NotImplementedError("No sampler.")
+
+    def model():
+        pyro.sample("y", Unsampled(pyro.sample("mean", dist.Normal(0.0, 1.0)), 1.0), obs=Y[0])
+
+    with pytest.warns(UserWarning, match="is left out.*No sampler"):
+        assert "posterior_predictive" not in fit(model).to_arviz(8).children
 
 
 @poor_fit
@@ -110,6 +169,26 @@ def test_names_stay_text_in_plots_and_html(tmp_path):
 def test_the_plot_has_all_its_panels():
     titles = {panel.get_title() for panel in fit(centred).plot().axes}
     assert {"Convergence", "Correlations", "tau", "alpha"} < titles
+
+
+def test_the_plot_joins_loops_sorts_groups_and_finds_the_strongest_pair():
+    means = torch.randn(40)
+
+    def model():
+        level = 0.0
+        for step in range(30):
+            level = pyro.sample(f"level_{step}", dist.Normal(level / 2 + step, 1.0))
+        u = pyro.sample("u", dist.Normal(means, 1.0).to_event(1))
+        pyro.factor("tie", -50 * (u[37] - u[39] - means[37] + means[39]) ** 2)
+
+    result = fit(model)
+    panels = {panel.get_title().split(":")[0]: panel for panel in result.plot().axes}
+    assert (np.diff(panels["u"].lines[0].get_ydata()) >= 0).all()
+    assert len(panels["level_*"].lines[0].get_ydata()) == 30
+    pair = panels["Strongest correlation"]
+    assert (pair.get_xlabel(), pair.get_ylabel()) == ("u[37]", "u[39]")
+    assert "Correlations (16 of 70)" in panels
+    assert len(result.plot(sites=["u"]).axes[-1].get_yticklabels()) == 40
 
 
 @pytest.mark.parametrize(

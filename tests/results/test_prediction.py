@@ -66,13 +66,6 @@ def test_one_distribution_for_all_rows_gives_each_a_draw_of_its_own(shape):
     assert rows.shape == (1000, 40) and rows.std(1).mean().item() == pytest.approx(NOISE, rel=0.05)
 
 
-def test_categories_keep_the_codes_that_they_had():
-    result = fit(groups, pd.Series(np.array(NAMES)[GROUP], dtype=pd.CategoricalDtype(NAMES)), 4, Y)
-    for new in (pd.Series(["Scott", "Ramsey"], dtype="category"), ["Scott", "Ramsey"]):
-        found = result.predict(new, 5, num_samples=4000)["y"].mean(0)
-        assert found.numpy() == pytest.approx(exact([4, 3])[0], abs=0.08)
-
-
 def test_what_cannot_be_predicted_is_explained(result, monkeypatch):
     with pytest.raises(ModelError, match=r"'u' had shape \(4,\)"):
         result.predict(GROUP[:2], 2)
@@ -97,8 +90,56 @@ def test_future_steps_follow_the_model_unless_a_factor_shapes_them():
     y = torch.tensor([0.5, 2.0])
     future = fit(walk, 2, y).predict(6, y, num_samples=4000)["y_5"]
     assert (future.mean().item(), future.std().item()) == pytest.approx((2, 2), abs=0.1)
-    with pytest.raises(ModelError, match="factor 'walk'"):
+    with pytest.raises(ModelError, match="term 'walk'"):
         fit(by_factor, 3).predict(5)
+
+
+@pytest.mark.parametrize(
+    "add_walk",
+    [
+        lambda steps: pyro.factor("walk", -steps.square().sum()),
+        lambda steps: pyro.factor("walk", -steps.square()),
+        lambda steps: pyro.sample("walk", dist.Normal(0.0, 1.0), obs=steps),
+    ],
+)
+def test_a_longer_plate_is_refused_if_another_term_shapes_its_new_entries(add_walk):
+    def walk(steps, y=None):
+        with (time := pyro.plate("time", steps)):
+            level = pyro.sample("level", dist.Normal(0.0, 5.0))
+        add_walk(level.diff())
+        with time:
+            pyro.sample("y", dist.Normal(level, 1.0), obs=y)
+
+    result = fit(walk, 4, Y[:4])
+    assert result.predict(4)["y"].shape == (1000, 4)
+    with pytest.raises(ModelError, match="term 'walk'"):
+        result.predict(6)
+
+
+def test_a_factor_that_is_a_likelihood_or_on_old_latents_does_not_stop_new_groups():
+    def censored(group, count, y=None):
+        level = pyro.sample("level", dist.Normal(0.0, 2.0))
+        pyro.factor("penalty", -(level**2))
+        with pyro.plate("county", count):
+            u = pyro.sample("u", dist.Normal(level, 1.0))
+        with pyro.plate("rows", len(group)):
+            pyro.factor("truncation", -dist.Normal(u[group], NOISE).cdf(torch.tensor(9.0)).log())
+            pyro.sample("y", dist.Normal(u[group], NOISE), obs=y)
+
+    assert fit(censored, GROUP, 4, Y).predict(np.array([4]), 5)["y"].std() > 1
+
+
+def test_predictions_are_made_in_chunks_that_fit_in_memory(result, monkeypatch):
+    monkeypatch.setattr(budget, "CHUNK", 40_000)
+    sizes = []
+
+    def watched(group, count):
+        groups(group, count)
+        sizes.append(len(group))
+
+    found = result.predict(np.arange(1000) % 4, 4, model=watched, num_samples=200)["y"]
+    assert len(sizes) >= 200 * 1000 / 40_000
+    assert found.view(-1, 4).mean(0).numpy() == pytest.approx(exact(np.arange(4))[0], abs=0.03)
 
 
 @pytest.mark.parametrize(

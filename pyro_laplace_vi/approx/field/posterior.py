@@ -47,6 +47,10 @@ class FieldPosterior(WithLocals):
         assert self.conditional is not None, "`on` must be called first."
         return self.conditional
 
+    @property
+    def has_gaussian_globals(self) -> bool:
+        return False  # They are tilted.
+
     @cached_property
     def skew(self) -> Skew:
         """As it is at the median of the globals."""

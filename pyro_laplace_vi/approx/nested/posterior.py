@@ -55,6 +55,10 @@ class NestedPosterior(WithLocals):
         assert self.conditional is not None, "`on` must be called first."
         return self.conditional
 
+    @property
+    def has_gaussian_globals(self) -> bool:
+        return not self.flow.weights.any()
+
     def locals_at(self, globals_: Tensor) -> Locals:
         """From the table, unless it is rough and the data are at hand for exact solves."""
         table = self.table

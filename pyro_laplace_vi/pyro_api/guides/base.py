@@ -19,7 +19,8 @@ from torch.distributions import constraints
 
 from ...approx.family import Family
 from ...approx.posterior import Posterior
-from ...gaussian.draws import SUMMARY_DRAWS, standard_normal
+from ...errors import ModelError, NoLatents
+from ...gaussian.draws import SUMMARY_DRAWS, antithetic
 from ...gaussian.families import Gaussian
 from ...infer.objective import Iterate, State
 from ...model.density import Density, Params
@@ -143,7 +144,9 @@ class BaseGuide(OpenAutoGuide):
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         program = Program(self.model, args, kwargs)
         with Ledger().open():  # A simulator checks its old runs against the solver as it is now.
-            self.build(program, *inspect(program, self.init_loc_fn, self._loaded_dim()))
+            layout, start = inspect(program, self.init_loc_fn, self._loaded_dim())
+            _check_for_stock_loop(layout)
+            self.build(program, layout, start)
 
     @pyro_method
     def build(self, program: Program, layout: Layout, start: Tensor) -> None:
@@ -252,6 +255,12 @@ class BaseGuide(OpenAutoGuide):
     def get_base_dist(self) -> dist.Distribution:
         return dist.Normal(self.centre().new_zeros(self.latent_dim), 1.0).to_event(1)
 
+    @torch.no_grad()
+    def _loc_scale(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        # Pyro's own guides have this hook, and programs that were written for them call it.
+        posterior = self.get_posterior(*args, **kwargs)
+        return posterior.mean, posterior.stddev
+
     def _constrain(
         self, latent: Tensor, with_jacobians: bool
     ) -> Iterator[tuple[Site, Tensor, Tensor]]:
@@ -303,27 +312,23 @@ class BaseGuide(OpenAutoGuide):
         posterior = self.posterior()
         gaussian = posterior.gaussian
         levels = torch.as_tensor(quantiles, dtype=torch.float64).to(gaussian.loc).reshape(-1)
-        signs = {name: self._monotone_sign(site) for name, site in self.layout.sites.items()}
+        exact = self.core.layout.sites if posterior.has_gaussian_globals else {}
+        signs = {n: (n in exact) * _monotone_sign(site) for n, site in self.layout.sites.items()}
         found: dict[str, Tensor] = {}
         for sign in {1, -1} & set(signs.values()):
-            rows = gaussian.loc + sign * torch.special.ndtri(levels)[:, None] * gaussian.sd
+            rows, z = posterior.centre.repeat(len(levels), 1), torch.special.ndtri(levels)[:, None]
+            rows[:, posterior.globals] = gaussian.loc + sign * z * gaussian.sd
             found |= self._values(rows, [name for name in signs if signs[name] == sign])
         if mixing := [name for name in signs if not signs[name]]:
             with seeded(0):
-                z = standard_normal(SUMMARY_DRAWS, self.centre())
-            ranks = (levels * (SUMMARY_DRAWS - 1)).round().long()
+                z = antithetic(SUMMARY_DRAWS, self.centre())
+            z = torch.cat([z, 0 * z[:1]])  # Then a symmetric site has its exact median.
+            ranks = (levels * SUMMARY_DRAWS).round().long()
             found |= {
                 n: v.sort(0).values[ranks]
                 for n, v in self._values(posterior.draw(z), mixing).items()
             }
         return {name: found[name] for name in self.layout.sites}
-
-    def _monotone_sign(self, site: Site) -> int:
-        """1 or -1 if each entry is a rising or falling function of one Gaussian, and else 0."""
-        support = elementwise(site.support)
-        if site.moves or support.event_dim or isinstance(support, Image):
-            return 0
-        return -1 if isinstance(support, constraints.less_than) else 1
 
     def snapshot(self) -> Self:
         """A copy that stays as this guide is now. Unlike a pickled one, it keeps its model."""
@@ -383,10 +388,33 @@ class DenseAffine(dist.transforms.LowerCholeskyAffine):
         return super()._call(x.to(self.loc))
 
 
+def _check_for_stock_loop(layout: Layout) -> None:
+    """Refuse what `fit` can handle, but Pyro's losses and `Predictive` would get wrong."""
+    for name in layout.unmarked:
+        raise ModelError(
+            f"Site {name!r} is a discrete latent. Observe it with obs=, or mark it with "
+            'infer={"enumerate": "parallel"} to sum it out, or call fit, which needs no mark. See '
+            "https://pyro.ai/examples/enumeration.html."
+        )
+    if not layout.dim:
+        raise NoLatents(
+            "The model has no continuous latent sites, so it needs no guide. Call fit(model), "
+            "which optimises its params."
+        )
+
+
 def outer_shape(batch: torch.Size, site: Site) -> torch.Size:
     """A batch shape, less the singleton dimensions that the site's plates fill."""
     cut = max(len(batch) - len(site.batch_shape), 0)
     return batch[:cut] if batch[cut:].numel() == 1 else batch
+
+
+def _monotone_sign(site: Site) -> int:
+    """1 or -1 if each entry is a rising or falling function of one coordinate, and else 0."""
+    support = elementwise(site.support)
+    if site.moves or support.event_dim or isinstance(support, Image):
+        return 0
+    return -1 if isinstance(support, constraints.less_than) else 1
 
 
 def _prototype_node(site: Site) -> Message:

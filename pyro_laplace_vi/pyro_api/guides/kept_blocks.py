@@ -101,7 +101,7 @@ class KeptBlocks:
             locals_at = (posterior := cast(NestedPosterior, guide.posterior())).locals_at
         uses_data = is_training and guide.uses_schur
         q = guide.outer.live(posterior.marginal(guide.whole()) if uses_data else None)
-        known = {"q": q, "locals_at": locals_at}
+        known: dict[str, Any] = {"q": q, "locals_at": locals_at}
         return Nesting(
             partial(posterior.push_forward, **known), partial(posterior.pull_back, **known)
         )

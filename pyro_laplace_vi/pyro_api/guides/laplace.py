@@ -57,6 +57,7 @@ class AutoLaplaceFamily(ComputedGuide, FamilyGuide):
         self,
         model: Model,
         init_loc_fn: InitFn = init_to_median,
+        init_scale: float | None = None,
         *,
         correction: Correction = diagonal_dominance,
         basis: Basis = "whitened",
@@ -65,9 +66,10 @@ class AutoLaplaceFamily(ComputedGuide, FamilyGuide):
         create_plates: Callable[..., Any] | None = None,
     ) -> None:
         require_choice(basis=(basis, Basis), psi=(psi, Sharing))
-        require_positive(init_psi=init_psi)
+        require_positive(init_scale=init_scale, init_psi=init_psi)
         super().__init__(model, init_loc_fn, create_plates=create_plates)
-        self.correction, self.init_psi = correction, init_psi
+        self.correction, self.init_psi, self.init_scale = correction, init_psi, init_scale
+        self._starts_afresh |= init_scale is not None
         self.is_whitened, self.shares_psi = basis == "whitened", psi == "site"
         self._minibatches = 0
 
@@ -84,7 +86,11 @@ class AutoLaplaceFamily(ComputedGuide, FamilyGuide):
         sizes = self.layout.sizes if self.shares_psi else [1] * len(start)
         groups = torch.repeat_interleave(torch.tensor(sizes, device=start.device))
         self.form = LaplaceForm(measure, self.correction, self.is_whitened, groups)
-        basis, information, psi = self.form.first_member(start, density, self.init_psi).precision
+        member = self.form.first_member(start, density, self.init_psi)
+        if self.init_scale is not None and density is not None:
+            wanted = FullGaussian.from_root(start, torch.full_like(start, self.init_scale))
+            member = member.nearest(wanted, density)
+        basis, information, psi = member.precision
         self._add_param("loc", start)
         self._add_param("psi", psi, dist.constraints.positive)
         self._add_memory("basis", basis)

@@ -19,23 +19,23 @@ from ...approx.nested.given_mode import ModeFn
 from ...approx.nested.marginal import PSI_PARAM, schur_information
 from ...approx.posterior import Posterior
 from ...approx.with_locals import WithLocals
-from ...errors import ModelError, require_choice
+from ...errors import ModelError, require_choice, require_positive
 from ...gaussian.families import DiagonalGaussian, Gaussian
 from ...model.density import Density, Params
 from ...model.gradient_check import close_to
 from ...model.information import Information
 from ...model.joint import Joint
-from ...model.layout import Site
 from ...model.program import Model, Program
 from ...model.prototype import InitFn
 from ...model.recorded import recorded
 from .base import DenseAffine, FamilyGuide
 from .computed import ComputedGuide
-from .gaussian import AutoFullCovariance, check_dense
+from .gaussian import INIT_SCALE, AutoFullCovariance, check_dense
 from .kept_blocks import KeptBlocks
 from .kept_field import DENSE_ROWS, PATTERN, KeptField
 from .kept_locals import KeptLocals
 from .laplace import AutoLaplaceFamily
+from .nesting import PushedForward
 
 Covariance = Literal["free", "schur"]
 
@@ -65,6 +65,7 @@ class AutoNestedLaplace(ComputedGuide):
         self,
         model: Model,
         init_loc_fn: InitFn = init_to_median,
+        init_scale: float | None = None,
         *,
         locals: Collection[str] | None = None,
         refine: bool = True,
@@ -74,14 +75,20 @@ class AutoNestedLaplace(ComputedGuide):
         create_plates: Callable[..., Any] | None = None,
     ) -> None:
         require_choice(global_covariance=(global_covariance, Covariance))
+        require_positive(init_scale=init_scale)
         super().__init__(model, init_loc_fn, create_plates=create_plates)
         self.nuisance = _names(nuisance)
         self.named_locals = None if locals is None else _names(locals) | self.nuisance
         self.refine, self.conditional_mode = refine and not nuisance, conditional_mode
         self.uses_schur = global_covariance == "schur"
-        self.outer = (AutoLaplaceFamily if self.uses_schur else AutoFullCovariance)(
-            model, init_loc_fn
+        self.init_scale = init_scale
+        self.outer: FamilyGuide = (
+            AutoLaplaceFamily(model, init_loc_fn, init_scale)
+            if self.uses_schur
+            else AutoFullCovariance(model, init_loc_fn, init_scale or INIT_SCALE)
         )
+        self._as_given: tuple[Gaussian, list[Tensor]] | None = None
+        """A start that the user gave for all latents, and the globals' params at that start."""
         self.may_find_field = self.refine and not (conditional_mode or self.uses_schur)
         self._found: KeptLocals | None = None
 
@@ -114,6 +121,9 @@ class AutoNestedLaplace(ComputedGuide):
         self._add_memory("blocks", self.blocks.index)
         self.kept.add_params(self, start)
         self._build_outer(start[self.blocks.globals], program, None if is_loaded else self.whole())
+        if self.local_sites and not is_loaded and (self.has_given_start or self.init_scale):
+            given = DiagonalGaussian(start, torch.full_like(start, self.init_scale or INIT_SCALE))
+            self._as_given = given, [leaf.detach().clone() for leaf in self.outer.leaves().values()]
 
     def _build_outer(self, centre: Tensor, program: Program, whole: Joint | None) -> None:
         sites = {n: site for n, site in self.layout.sites.items() if n not in self.local_sites}
@@ -176,6 +186,17 @@ class AutoNestedLaplace(ComputedGuide):
     def read(self) -> Posterior:
         return self.kept.read(self, self.outer.family()) if self.local_sites else self.outer.read()
 
+    def posterior(self) -> Posterior:
+        given = self._untrained_start()
+        return super().posterior() if given is None else Posterior(FreeGaussian(given))
+
+    def _untrained_start(self) -> Gaussian | None:
+        """Until the first step, the locals are where the user put them, and not solved for."""
+        if self._as_given is None:
+            return None
+        given, leaves = self._as_given
+        return given if all(map(torch.equal, leaves, self.outer.leaves().values())) else None
+
     def values_of(self, posterior: Posterior) -> dict[str, Tensor]:
         values = {n: leaf.detach() for n, leaf in super().all_leaves().items() if "model." not in n}
         values["memory.start"] = posterior.centre
@@ -190,7 +211,7 @@ class AutoNestedLaplace(ComputedGuide):
 
     def gaussian(self) -> Gaussian:
         """The Gaussian on the globals, before any flow."""
-        return super().gaussian() if self.uses_schur else self.outer.gaussian()
+        return super().posterior().gaussian if self.uses_schur else self.outer.gaussian()
 
     def options(self) -> dict[str, Any] | None:
         options = {
@@ -213,9 +234,6 @@ class AutoNestedLaplace(ComputedGuide):
         super().announce_params()
         self.outer.announce_params()
 
-    def _monotone_sign(self, site: Site) -> int:
-        return 0 if self.local_sites else super()._monotone_sign(site)
-
     def param_leaves(self, density: Density) -> Params:
         params = density.params.items()
         return {name: self.leaves()["psi"] if name == PSI_PARAM else leaf for name, leaf in params}
@@ -230,12 +248,20 @@ class AutoNestedLaplace(ComputedGuide):
         posterior = dist.TransformedDistribution(self.get_base_dist(), self._transform(is_training))
         return pyro.sample(f"_{self.prefix}_latent", posterior, infer={"is_auxiliary": True})
 
+    def get_posterior(self, *args: Any, **kwargs: Any) -> dist.Distribution:
+        transform = self.get_transform()
+        if not self.local_sites:
+            return self.outer.get_posterior()
+        return PushedForward(self.get_base_dist(), transform)
+
     def get_transform(self, *args: Any, **kwargs: Any) -> dist.transforms.Transform:
         return self._transform(is_training=False)
 
     @pyro_method
     def _transform(self, is_training: bool) -> dist.transforms.Transform:
         self.announce_params()
+        if not is_training and (given := self._untrained_start()) is not None:
+            return dist.transforms.AffineTransform(given.loc, given.sd, event_dim=1)
         if self.local_sites:
             return self.kept.transform(self, is_training=is_training)
         if is_training:

@@ -1,10 +1,15 @@
-"""A nested posterior's map from standard normal vectors, as a transform."""
+"""A nested posterior's map from standard normal vectors, as a transform and a distribution."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+
+from ... import budget
+from ...gaussian.draws import SUMMARY_DRAWS, quadrature
+from ...seeding import seeded
 
 
 class Nesting(dist.transforms.Transform):
@@ -37,3 +42,24 @@ class Nesting(dist.transforms.Transform):
         if self._drawn_from is not z:
             self._call(z)
         return self._log_jacobian
+
+
+class PushedForward(dist.TransformedDistribution):
+    """A standard normal under one transform. Its moments are integrated over fixed draws."""
+
+    @property
+    def mean(self) -> Tensor:
+        return self._moments[0]
+
+    @property
+    def variance(self) -> Tensor:
+        return self._moments[1]
+
+    @cached_property
+    def _moments(self) -> tuple[Tensor, Tensor]:
+        origin = self.base_dist.mean
+        with seeded(0), torch.no_grad():
+            z, weights = quadrature(min(SUMMARY_DRAWS, budget.MEMORY // len(origin)), origin)
+            x = self.transforms[0](z)
+        mean = weights @ x / len(x)
+        return mean, weights @ (x - mean).square() / len(x)
