@@ -73,24 +73,35 @@ def fit(
     progress: bool = True,
     **misplaced: Never,
 ) -> Result:
-    """Fit `model(*args, **model_kwargs)` and return its approximate posterior.
+    """Fit `model(*args, **model_kwargs)`, and return its posterior as a `Result`.
 
-    :param guide: One of this package's guides. One that has been trained carries on from there. By
-        default `AutoNestedLaplace` if the model has groups, and else `AutoFullCovariance`.
-    :param loss: By default, chosen by whether the model has gradients and simulators.
-    :param optim: By default, the one that suits the loss.
+    The result keeps its own copy of each array, tensor and data frame that it was given, up to 33
+    million numbers each. If other data that the model reads change later, its methods raise
+    `ModelError`.
+
+    :param model: A Pyro model.
+    :param args: The model's arguments. NumPy arrays and pandas columns become tensors if it needs
+        that, and columns of labels become integer codes.
+    :param model_kwargs: The model's keyword arguments.
+    :param guide: One of this package's guides. One that has been trained carries on from there, and
+        an earlier result keeps a copy of it as it was. By default `AutoNestedLaplace` if the model
+        has groups or a field, and else `AutoFullCovariance`.
+    :param loss: By default, chosen by whether the model has gradients and simulators. The fit works
+        on a copy.
+    :param optim: By default, the one that suits the loss. The fit works on a copy.
     :param tolerance: The error aimed at: in sds for a mean, and as a log ratio for an sd. By
-        default 0.1, or 0.2 for a model whose runs are paid for.
+        default 0.1, or 0.2 for a model with a `Simulator` or without gradients.
     :param correct: Whether to go on from a guide that misses the tolerance, by importance sampling
         or Markov chains, until the answer is within it.
     :param coords: Labels for the entries of each plate or other dimension, by its name.
     :param dims: Names for the last dimensions of a site, where those are not plates.
     :param seed: Makes the fit repeatable. By default it is drawn from torch's global generator,
         which is otherwise left alone.
+    :param max_steps: The most steps of the optimiser.
     :param max_runs: The most simulator runs to spend, or evaluations of a model without gradients.
     :param checkpoint: A folder that keeps every run and step. The same call resumes from it.
     :param callback: Called with each `Step`. If it returns True, the fit stops.
-    :param progress: Whether to show a progress bar.
+    :param progress: Whether a fit that lasts over a second shows its stage on one line.
     """
     if misplaced:
         name = next(iter(misplaced))

@@ -1,4 +1,4 @@
-"""The Python in the manual runs as it is written."""
+"""The Python in the manual runs as it is written, and its reference is that of the code."""
 
 import os
 import re
@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import pyro_laplace_vi
+from docs import make_api
 from tests.simulators.test_simulator import umbridge_server
 
 ROOT = Path(__file__).parents[1]
@@ -20,6 +22,13 @@ def code_of(page):
 
 
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if code_of(page)]
+
+
+def test_the_api_reference_is_current_and_whole():
+    text = make_api.PAGE.read_text()
+    assert text == make_api.page(), "Run python docs/make_api.py."
+    assert set(re.findall(r"^### (\w+)$", text, re.M)) == set(pyro_laplace_vi.__all__)
+    assert "**options" not in text
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

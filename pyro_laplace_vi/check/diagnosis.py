@@ -43,15 +43,21 @@ class Diagnosis:
     adequate: bool | None
     """Whether the answer is close to the posterior. None if there are too few runs to tell."""
     pareto_k: float
-    """That of the guide's own draws, as is the ELBO."""
+    """The tail index of the guide's own importance weights. Over 0.7, they are unreliable."""
     ess: float
     """The effective size of `num_draws` draws: the correction's, or else the guide's, weighted."""
     num_draws: int
+    """How many draws the check weighed, or the correction made."""
     elbo: float
+    """The guide's lower bound on the log evidence."""
     elbo_se: float
+    """Its standard error."""
     log_evidence: float
+    """The log marginal likelihood of the data."""
     log_evidence_se: float
+    """Its standard error."""
     verdict: str
+    """Both verdicts in words, which is what a diagnosis prints."""
 
     def __str__(self) -> str:
         return self.verdict

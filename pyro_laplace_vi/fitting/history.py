@@ -20,19 +20,25 @@ class Step:
     """The state of a fit after one step."""
 
     step: int
+    """Its number, from 1."""
     elbo: float
-    """The latest estimate, made at this state or the one before it."""
+    """The latest estimate of the ELBO, made at this state or the one before it."""
     elbo_se: float
+    """Its standard error."""
     step_size: float
     """The share of the proposed step that was taken."""
     remaining: float
     """The estimated distance to the optimum before the step, in posterior sds."""
     num_particles: int
+    """The draws behind the estimate."""
     num_runs: int
+    """The runs that have been paid for so far."""
     loc: Tensor = field(repr=False)
+    """The guide's mean, in unconstrained space. For a nested guide, that of the globals."""
     sd: Tensor = field(repr=False)
+    """Its standard deviations."""
     scale_tril: Tensor | None = field(repr=False)
-    """None once the factors would take over 256 MB, and for a large mean-field guide."""
+    """Its Cholesky factor, or None past 256 MB in all and for a large mean-field guide."""
 
 
 class History:

@@ -18,6 +18,9 @@ def diagonal_dominance(information: Tensor, psi: Tensor) -> Tensor:
     """The positive diagonal that makes `information` strictly diagonally dominant.
 
     It is a smooth maximum of 0 and each row's shortfall, and psi is how smooth.
+
+    :param information: A symmetric matrix.
+    :param psi: A positive number for each of its rows.
     """
     own = information.diagonal(dim1=-2, dim2=-1)
     others = (information - own.diag_embed()).abs().sum(-1)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from inspect import Parameter, Signature, signature
+from typing import Any, ClassVar
 
 import torch
 from pyro import poutine
@@ -26,14 +27,42 @@ from ..private_api import version_of
 from ..simulators.simulator import no_gradients
 from .guides.base import BaseGuide, PendingStep
 
+# The arguments of Pyro's own loss that can matter.
+TRACE_OPTIONS = (
+    "max_plate_nesting",
+    "vectorize_particles",
+    "strict_enumeration_warning",
+    "retain_graph",
+)
+
+
+def _whole_signature(loss: Any) -> Signature:
+    """What `help` and Jupyter show: the arguments that each `**options` passes on to a base."""
+    own, *bases = (signature(kind.__init__) for kind in loss.__mro__ if issubclass(kind, Estimator))
+    found = dict(own.parameters)
+    inherited = [parameter for base in bases for parameter in base.parameters.values()]
+    for parameter in [
+        *inherited,
+        *map(signature(Trace_ELBO).parameters.__getitem__, TRACE_OPTIONS),
+    ]:
+        found.setdefault(parameter.name, parameter.replace(kind=Parameter.KEYWORD_ONLY))
+    return Signature([found[name] for name in found if name not in ("self", "options")])
+
 
 class BatchedELBO(Estimator, Trace_ELBO):
     """A loss that evaluates the model on all particles at once.
 
     With a guide that is not one of ours it is `Trace_ELBO`.
+
+    :param max_plate_nesting, vectorize_particles, strict_enumeration_warning, retain_graph: As for
+        `Trace_ELBO`. They apply only to a guide that is not one of ours.
     """
 
     _binding: _Binding | None = None
+    __signature__: ClassVar[Signature]
+
+    def __init_subclass__(cls) -> None:
+        cls.__signature__ = _whole_signature(cls)
 
     def _joint_for(self, guide: BaseGuide, joint: Joint, is_first: bool) -> Joint:
         """The density that this loss uses for a call. It refuses one that it would get wrong."""
@@ -124,7 +153,7 @@ class ScoreELBO(ScoreEstimator, BatchedELBO):
 class MultifidelityELBO(MultifidelityEstimator, ScoreELBO):
     """`ScoreELBO` for a model with a `Simulator`, corrected by many cheap ROM evaluations.
 
-    The estimate is unbiased however poor the ROM is. It takes the options of `ScoreELBO` too.
+    The estimate is unbiased however poor the ROM is.
 
     :param num_particles: Simulator runs for each estimate.
     :param num_rom_particles: Further draws at which only the ROM is evaluated.

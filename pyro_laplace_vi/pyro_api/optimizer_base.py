@@ -23,7 +23,12 @@ PLAIN_PARAM_LR = 0.1
 
 
 class NaturalOptimizer(PyroOptim):
-    """Moves our guides in their local coordinates, and any other param by Adam."""
+    """Moves our guides in their local coordinates, and any other param by Adam.
+
+    :param max_covariance_log_step: The most that a step may change the log of the variance in any
+        direction.
+    :param max_mean_step: The most that a first step may move the mean, in sds.
+    """
 
     needs_objective: ClassVar[bool] = False
     """Whether gradients alone, as Pyro's losses leave them, are too little."""

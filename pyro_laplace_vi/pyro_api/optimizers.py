@@ -1,8 +1,4 @@
-"""The named pairings of a direction and a control.
-
-All take `max_covariance_log_step`, the most that a step may change the log of the variance in any
-direction, and `max_mean_step`, the most that a first step may move the mean, in sds.
-"""
+"""The named pairings of a direction and a control."""
 
 from dataclasses import replace
 from typing import Literal
@@ -38,6 +34,8 @@ class NaturalAdam(NaturalOptimizer):
     """Adam on the packed natural gradient, mapped back by the exponential retraction.
 
     :param lr: A fixed learning rate. By default it starts at 1 and follows the gradient's noise.
+    :param betas: The decay rates of the first and second moments.
+    :param eps: Is added to the root of the second moment.
     :param whitened: Keep the moments in the guide's whitened coordinates, which have no units. If
         false, keep them in (mean, svec(covariance)).
     """

@@ -58,6 +58,10 @@ def load(
 ) -> Result:
     """Read what `Result.save` wrote, for the same model and data. No simulator is run.
 
+    :param path: The file.
+    :param model: The model that was fitted.
+    :param args: The arguments that it was fitted with, observations included.
+    :param model_kwargs: The same for its keyword arguments.
     :param guide: A new guide, built as the fitted one was. It is needed only if that was given a
         function of the user's, which a file cannot hold.
     """

@@ -57,16 +57,19 @@ class Result:
 
     _guide: BaseGuide
     status: Status
+    """How the fit ended."""
     message: str
+    """The same in words, with what to do if it did not converge."""
     reason: str
     """What `fit` chose to do, and why."""
     history: list[Step]
+    """The state after each step of the optimiser."""
     _answer: Answer
     _model: FittedModel
     _ledger: Ledger
     _seed: int
     diagnosis: Diagnosis | None = None
-    """The latest check. `fit` makes one if it converges."""
+    """The latest check, as a `Diagnosis`. `fit` makes one if it converges."""
     _guide_misses: bool = False
     """Whether the guide alone is outside the tolerance, and its correction is the answer."""
     _labels: Labels = field(default_factory=lambda: Labels({}, {}))
@@ -74,7 +77,7 @@ class Result:
 
     @property
     def guide(self) -> BaseGuide:
-        """The fitted autoguide, without any correction."""
+        """The fitted autoguide, with no correction. It warns if it alone misses the tolerance."""
         if self._guide_misses:
             message = (
                 "This guide alone misses the tolerance, so fit corrected it. For the corrected "
@@ -98,6 +101,7 @@ class Result:
 
     @property
     def converged(self) -> bool:
+        """Whether the optimiser reached the best guide, or a correction made up for it."""
         return self.status is Status.CONVERGED
 
     @property
@@ -132,10 +136,11 @@ class Result:
         resample: bool | None = None,
         seed: int | None = None,
     ) -> dict[str, Tensor]:
-        """Posterior draws of the latent, deterministic and enumerated sites.
+        """A dict of posterior draws of the latent, deterministic and enumerated sites.
 
         A corrected fit holds thousands of draws, and makes more if more are asked for.
 
+        :param num_samples: The length of each tensor's first dimension.
         :param sites: Only these sites. A site that depends on a simulator's outputs costs a run
             for each draw, so it is drawn only if it is named here.
         :param resample: False gives the guide's own draws. True corrects them even if `fit` did
@@ -161,14 +166,18 @@ class Result:
         model_kwargs: dict[str, Any] | None = None,
         seed: int | None = None,
     ) -> dict[str, Any]:
-        """Run the model on new arguments under the posterior, and draw its observed sites anew.
+        """Run the model on new arguments under the posterior, and return a dict of its draws.
 
-        A plate that is longer than it was gets its further entries from the model, given each
-        draw. With no arguments, those of the fit are used.
+        Observed sites are drawn anew, whatever values they are given. A plate that is longer than
+        it was gets its further entries from the model, given each draw.
 
-        :param sites: By default all but the fitted latents. "_RETURN" is what the model returns.
+        :param args: The model's arguments, in any form that `fit` takes. By default the fit's own.
+        :param num_samples: The length of each tensor's first dimension.
+        :param sites: By default all but the latents that are as they were fitted. "_RETURN" is what
+            the model returns.
         :param model: Another function to run. Its sites get the draws of those with their names.
-        :param seed: As for `sample`.
+        :param model_kwargs: The model's keyword arguments.
+        :param seed: By default each call gives new draws, in a sequence fixed by the fit's seed.
         """
         require_positive(num_samples=num_samples)
         layout, joint = self._layout, self._model.joint
@@ -202,9 +211,10 @@ class Result:
         sites: Sequence[str] | None = None,
         resample: bool | None = None,
     ) -> "pd.DataFrame":  # noqa: UP037  # `inspect` must not need pandas to be imported.
-        """The mean, sd and quantiles of each entry of each site.
+        """A pandas table of the mean, sd and quantiles of each entry of each site.
 
-        If the fit was corrected, `mcse` is a bound on the Monte Carlo error of each mean.
+        If the fit was corrected, `mcse` is a bound on the Monte Carlo error of each mean. A model
+        with no continuous latents gets its discrete ones, and the values of its params.
 
         :param num_samples: By default all the draws that are held, or else 4,096. A very large
             model takes as few as 256.
@@ -224,6 +234,7 @@ class Result:
     def diagnose(self, num_draws: int = SUMMARY_DRAWS, *, num_runs: int = 0) -> Diagnosis:
         """Check the guide against the posterior by importance weights, and look for other modes.
 
+        :param num_draws: How many draws to weigh.
         :param num_runs: With a simulator, spend this many new runs on the check. By default it
             spends none, and uses the ROM or the last runs.
         """
@@ -257,6 +268,7 @@ class Result:
         Only draws from Markov chains are given as several chains, with `sample_stats`. Any others
         form one chain, so ArviZ gives no R-hat: it could say nothing about them.
 
+        :param num_samples: How many draws each group holds.
         :param log_likelihood: Whether to include it. By default yes, unless it would cost
             simulator runs or hold over 4 GB.
         :param predictive: The same for the posterior predictive, prior and prior predictive groups.
@@ -284,10 +296,12 @@ class Result:
             return to_inference_data(joint, draws, count, x, stats, attrs, self._labels, predictive)
 
     def plot(self, sites: Sequence[str] | None = None) -> Any:
-        """A matplotlib figure of convergence, marginals, correlations and the most correlated pair.
+        """A matplotlib figure of convergence, correlations and each site's marginals.
 
-        :param sites: By default the 12 smallest latents. A number gets a histogram, a short vector
-            a forest plot, and a long one a band.
+        A number gets a histogram, a short vector a forest plot, and a long one a band.
+
+        :param sites: By default the 12 smallest of those in the summary. A vector that is named
+            here has each of up to 150 groups labelled.
         """
         names = self._shown_sites() if sites is None else sites
         draws = self.sample(self._usual_count(), sites=names, seed=0)
@@ -296,7 +310,10 @@ class Result:
         return plot_fit(self.history, columns, title, are_chosen=sites is not None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the result to one file, which `load` reads. It holds no code and no data."""
+        """Write the result to one file, which `load` reads. It holds no code and no data.
+
+        :param path: The file.
+        """
         guide, model, (posterior, check) = (
             self._guide,
             self._model,

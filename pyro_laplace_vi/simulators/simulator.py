@@ -68,6 +68,7 @@ class Simulator:
         self.num_runs = 0
         """Samples that `fn` has been run on, failed attempts included."""
         self.last_error: BaseException | None = None
+        """The cause of the latest failed run."""
         self.batch_size = batch_size
         self.runner = Runner(self)
         self.jacobian = jacobian and Jacobian(jacobian, self)

@@ -51,6 +51,10 @@ class BaseGuide(OpenAutoGuide):
     """An autoguide over one flat float64 vector of unconstrained latents.
 
     It keeps a `Posterior` in Pyro's params: `read` makes the value, and `write` stores one.
+
+    :param model: A Pyro model.
+    :param init_loc_fn: Gives each site its start, as Pyro's `init_to_value` does.
+    :param create_plates: Makes the guide's plates from the model's arguments, as in Pyro.
     """
 
     layout: Layout
@@ -98,7 +102,7 @@ class BaseGuide(OpenAutoGuide):
         return self.read()
 
     def gaussian(self) -> Gaussian:
-        """The guide's current Gaussian, detached. For a nested guide, that of the globals."""
+        """The Gaussian, with `loc`, `sd` and `scale_tril`. A nested guide's is on its globals."""
         return self.posterior().gaussian
 
     @torch.no_grad()
@@ -300,14 +304,21 @@ class BaseGuide(OpenAutoGuide):
 
     @torch.no_grad()
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        """The value of each latent at the centre of the guide."""
+        """The value of each latent at the centre of the guide. Every guide has these methods.
+
+        :param args, kwargs: The model's, which are needed only if the guide has not yet run.
+        """
         self.set_up(*args, **kwargs)
         centre = self.posterior().draw(torch.zeros_like(self.centre())[None])
         return {n: value[0] for n, value in self._values(centre, list(self.layout.sites)).items()}
 
     @torch.no_grad()
     def quantiles(self, quantiles: Any, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        """The marginal quantiles of each entry of each latent, stacked on a first dimension."""
+        """The marginal quantiles of each entry of each latent, stacked on a first dimension.
+
+        :param quantiles: Levels between 0 and 1.
+        :param args, kwargs: As for `median`.
+        """
         self.set_up(*args, **kwargs)
         posterior = self.posterior()
         gaussian = posterior.gaussian
@@ -373,6 +384,10 @@ class FamilyGuide(BaseGuide):
         """The inverse of `linearised`, from the gradients that one of Pyro's losses left."""
 
     def get_posterior(self, *args: Any, **kwargs: Any) -> dist.Distribution:
+        """The distribution of the flat unconstrained latents, in float64.
+
+        :param args, kwargs: They are ignored.
+        """
         q = self.live(None)
         return dist.MultivariateNormal(q.loc, scale_tril=q.factor, validate_args=False)
 

@@ -38,14 +38,7 @@ def check_dense(guide: BaseGuide) -> None:
 
 
 class GaussianGuide(FamilyGuide):
-    """A Gaussian over the unconstrained latents, in the order of the model's sites.
-
-    :param init_loc_fn: Pyro's per-site start, for the mean.
-    :param init_scale: The starting standard deviation of every coordinate.
-    :param init_loc: The starting mean as a flat unconstrained vector, instead of `init_loc_fn`.
-    :param init_covariance: The starting covariance, or its diagonal, instead of `init_scale`.
-    :param create_plates: As for Pyro's `AutoGuide`.
-    """
+    """A Gaussian over the unconstrained latents, in the order of the model's sites."""
 
     kind: ClassVar[type[Gaussian]]
 
@@ -59,6 +52,12 @@ class GaussianGuide(FamilyGuide):
         init_covariance: Any = None,
         create_plates: Callable[..., Any] | None = None,
     ) -> None:
+        """Make the guide, which is set up at its first call.
+
+        :param init_scale: The starting standard deviation of every coordinate.
+        :param init_loc: The starting mean as a flat unconstrained vector, instead of `init_loc_fn`.
+        :param init_covariance: The starting covariance, or its diagonal, instead of `init_scale`.
+        """
         if not init_scale > 0:
             raise ValueError(f"init_scale must be positive, not {init_scale}.")
         super().__init__(model, init_loc_fn, create_plates=create_plates)
@@ -142,7 +141,7 @@ class GaussianGuide(FamilyGuide):
 
 
 class AutoFullCovariance(GaussianGuide):
-    """A Gaussian with any covariance. See `GaussianGuide` for the arguments.
+    """A Gaussian with any covariance, over the unconstrained latents.
 
     Its Cholesky factor is stored as `scale[:, None] * unit_tril`, which suits Adam too.
     """
@@ -164,7 +163,7 @@ class AutoFullCovariance(GaussianGuide):
 
 
 class AutoMeanField(GaussianGuide):
-    """A Gaussian with independent coordinates. See `GaussianGuide` for the arguments."""
+    """A Gaussian with independent coordinates, over the unconstrained latents."""
 
     kind = DiagonalGaussian
 

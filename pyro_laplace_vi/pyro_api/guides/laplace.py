@@ -45,6 +45,8 @@ class SiteCurvature(NamedTuple):
 class AutoLaplaceFamily(ComputedGuide, FamilyGuide):
     """N(phi, (I(phi) + M_psi)^-1), where I is the observed information. It trains phi and psi.
 
+    :param init_scale: The starting standard deviation of every coordinate, instead of `init_psi`.
+        The guide is never wider than the information allows.
     :param correction: Gives M, or its diagonal, from (information, psi). The default is
         `diagonal_dominance`.
     :param basis: Where the correction is applied: in a "whitened" basis, in which the information

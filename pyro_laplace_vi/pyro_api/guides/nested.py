@@ -45,9 +45,12 @@ class AutoNestedLaplace(ComputedGuide):
 
     The locals are independent blocks, such as groups, or a sparse field, such as a time series, a
     map or crossed effects. They follow the globals, so a funnel needs no reparameterisation. A
-    model with no locals gets a Gaussian on everything. The last four arguments are for blocks: with
-    any of them, the locals are the largest set of blocks, and the rest of a field is global.
+    model with no locals gets a Gaussian on everything. `refine`, `conditional_mode`,
+    `nuisance` and `global_covariance` are for blocks: with any of them, the locals are the largest
+    set of blocks, and the rest of a field is global.
 
+    :param init_scale: The starting standard deviation of every coordinate. From the first step on,
+        the locals follow the globals.
     :param locals: The names of the local sites. By default they are found from the model.
     :param refine: Move each block from its Laplace approximation to its best Gaussian. If false, it
         stays at the conditional mode, with its information corrected by psi.
@@ -59,6 +62,8 @@ class AutoNestedLaplace(ComputedGuide):
         information, corrected by psi as in `AutoLaplaceFamily`.
     """
 
+    local_sites: list[str]
+    """The names of the locals, once the guide has run."""
     _sized_param = "start"
 
     def __init__(
