@@ -23,17 +23,15 @@ def plot_curves(curves: pd.DataFrame, thresholds: dict[str, float], path: Path) 
     _save(figure, path)
 
 
-def plot_fits(fits: pd.DataFrame, targets: dict[str, tuple[int, float]], path: Path) -> None:
-    """One panel a problem and one marker a fit. The corner marks the target."""
-    figure, panels = _panels(list(targets))
+def plot_fits(fits: pd.DataFrame, path: Path) -> None:
+    """One panel a problem and one marker a fit."""
+    figure, panels = _panels(list(fits["problem"].unique()))
     fits = fits.assign(score=fits["score"].clip(lower=ROUNDOFF))
     for index, (method, rows) in enumerate(fits.groupby("method", sort=False)):
         for problem, seeds in rows.groupby("problem"):
             style = f"C{index}{'os^'[index]}"
             panels[problem].plot(seeds["runs"], seeds["score"], style, label=method, mfc="none")
-    for problem, panel in panels.items():
-        (runs, score), bottom = targets[problem], panel.get_ylim()[0]
-        panel.plot([0, runs, runs], [score, score, min(bottom, score / 2)], "k--", linewidth=0.8)
+    for panel in panels.values():
         panel.set(ylabel="score", xlim=(0, None))
     _save(figure, path)
 

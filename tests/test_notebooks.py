@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import nbclient
@@ -11,6 +12,7 @@ NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Other tests are running beside the kernel.
     monkeypatch.delenv("MPLBACKEND", raising=False)  # Only the inline backend embeds figures.
+    shutil.copytree(path.parent, tmp_path, dirs_exist_ok=True)  # It may read data beside it.
     notebook = nbformat.read(path, as_version=4)
     nbclient.execute(notebook, cwd=tmp_path, timeout=300)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

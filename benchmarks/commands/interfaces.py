@@ -1,15 +1,10 @@
 """Time and memory of each public call with each guide, beside Pyro's AutoMultivariateNormal."""
 
-import ctypes
-import gc
-import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import product
 from math import nan
-from pathlib import Path
 from typing import NamedTuple
 
 import pyro
@@ -19,6 +14,7 @@ from pyro.infer import SVI, Predictive
 from pyro.infer.autoguide import AutoGuide, AutoMultivariateNormal
 from torch import Tensor
 
+from benchmarks.memory import peak_mb, reset_peak
 from benchmarks.methods.pyro_peers import stock_svi
 from benchmarks.output import Record, collect, command_parser, print_table
 from benchmarks.problems.generated import logistic_problem
@@ -85,7 +81,7 @@ def main(argv: list[str]) -> None:
 
 def _run(sizes: list[int]) -> Iterator[Record]:
     for model, size in product((counts, logistic), sizes):
-        args = _generate(model, size)
+        args = generate(model, size)
         peers = _peer_costs(model, args)
         for guide_class in GUIDES:
             for call, cost in _our_costs(model, guide_class, args).items():
@@ -103,7 +99,7 @@ def _run(sizes: list[int]) -> Iterator[Record]:
                 }
 
 
-def _generate(model: Model, size: int) -> Args:
+def generate(model: Model, size: int) -> Args:
     if model is logistic:
         return tuple(map(torch.as_tensor, logistic_problem(size, ROWS_PER_LATENT * size).args))
     pyro.set_rng_seed(0)
@@ -169,25 +165,9 @@ def _cost(function: Callable[..., object], *args: object) -> Cost:
 
 
 def _measure(call: Callable[[], object], min_seconds: float) -> Cost:
-    _reset_peak()
-    before, start, count, seconds = _peak_mb(), time.perf_counter(), 0, 0.0
+    reset_peak()
+    before, start, count, seconds = peak_mb(), time.perf_counter(), 0, 0.0
     while seconds <= min_seconds:
         call()
         count, seconds = count + 1, time.perf_counter() - start
-    return Cost(1e3 * seconds / count, _peak_mb() - before)
-
-
-def _reset_peak() -> None:
-    gc.collect()
-    with suppress(OSError):
-        # Memory that the allocator has kept could be reused without raising the peak.
-        ctypes.CDLL("libc.so.6").malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
-
-
-def _peak_mb() -> float:
-    """NaN except on Linux."""
-    status = Path("/proc/self/status")
-    if not status.exists():
-        return nan
-    return int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) * 1024 / 1e6
+    return Cost(1e3 * seconds / count, peak_mb() - before)

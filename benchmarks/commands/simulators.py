@@ -53,8 +53,7 @@ def main(argv: list[str]) -> None:
             parser.error("none of these methods is run on these problems")
         title = "Runs, score (KL on the sines and the epidemic, else the larger error) and own time"
         print_table(title, _summarise(fits))
-        targets = {name: CASES[name](root).target for name in fits["problem"].unique()}
-        plot_fits(fits, targets, out / "simulators.png")
+        plot_fits(fits, out / "simulators.png")
     for name, measure in {"refits": refits, "rounds": rounds_on_dask}.items():
         if name in options.tables:
             table = collect(measure(options.seeds), out / f"simulators_{name}.json")
@@ -84,12 +83,10 @@ def _run(options: argparse.Namespace) -> Iterator[Record]:
                 score = inf if answer is None else case.score(answer)
                 yield {
                     "problem": name,
-                    "target": f"{case.target.score:g} in {case.target.runs}",
                     "method": method,
                     "seed": seed,
                     "runs": runs,
                     "score": score,
-                    "met": runs <= case.target.runs and score <= case.target.score,
                     "warned": bool(answer and answer.warned),
                     "own_seconds": own,
                 }
@@ -118,10 +115,9 @@ def _summarise(fits: pd.DataFrame) -> pd.DataFrame:
         "worst runs": ("runs", "max"),
         "median score": ("score", "median"),
         "worst score": ("score", "max"),
-        "target met": ("met", lambda met: f"{met.sum()}/{len(met)}"),
         "warned": ("warned", "sum"),
         "own s": ("own_seconds", "median"),
     }
-    summary = fits.groupby(["problem", "target", "method"], sort=False).agg(**columns).reset_index()
+    summary = fits.groupby(["problem", "method"], sort=False).agg(**columns).reset_index()
     ours = summary[summary["method"] == PLAIN_FIT].set_index("problem")["own s"]
     return summary.assign(**{"time / ours": summary["own s"] / summary["problem"].map(ours)})

@@ -1,4 +1,4 @@
-"""The black-box problems as every method sees them, each with its score and its target."""
+"""The black-box problems as every method sees them, each with its score."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -25,17 +25,11 @@ class Answer(NamedTuple):
     warned: bool = False
 
 
-class Density(NamedTuple):
-    runs: int
-    score: float
-
-
 @dataclass(frozen=True)
 class InverseCase:
     """Scored by the KL to the best Gaussian."""
 
     problem: black_box.Inverse
-    target: Density
     options: dict[str, Any] = field(default_factory=dict)  # those of the Simulator
 
     @property
@@ -65,7 +59,6 @@ class LynxHareCase:
     """Scored by the larger of the two errors against posteriordb's draws."""
 
     root: Path
-    target: Density
     options = {}
     solver = staticmethod(black_box.lotka_volterra)
     # The rates' truncated normals are matched on the log scale to first order.
@@ -97,7 +90,6 @@ class AwkwardCase:
     """Scored by the larger of the two errors against a grid."""
 
     problem: awkward_solvers.Awkward
-    target: Density
     options = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -117,8 +109,8 @@ def _error(case: Case, answer: Answer, truth: awkward_solvers.Truth) -> float:
     return max(draw_errors(answer.sites or case.constrain(draws)[0], truth))
 
 
-def _darcy(dim: int, runs: int, _: Path, **options: Any) -> DarcyCase:
-    return DarcyCase(black_box.darcy(dim), Density(runs, 0.2), options)
+def _darcy(dim: int, _: Path, **options: Any) -> DarcyCase:
+    return DarcyCase(black_box.darcy(dim), options)
 
 
 def _too_large(theta: np.ndarray) -> np.ndarray:
@@ -127,19 +119,17 @@ def _too_large(theta: np.ndarray) -> np.ndarray:
 
 # Each takes the path to posteriordb.
 CASES: dict[str, Callable[[Path], Case]] = {
-    "sine": lambda _: InverseCase(black_box.sine(False), Density(50, 1e-3)),
-    "warped-sine": lambda _: InverseCase(black_box.sine(True), Density(50, 1e-3)),
-    "warped-sine-rom": lambda _: InverseCase(
-        black_box.sine(True), Density(500, 0.05), {"rom": _too_large}
-    ),
-    "darcy": partial(_darcy, 10, 150),
-    "lynx-hare": lambda root: LynxHareCase(root, Density(300, 0.2)),
-    "epidemic": lambda _: InverseCase(black_box.epidemic(), Density(150, 0.05)),
-    "darcy-30": partial(_darcy, 30, 350),
-    "darcy-30-jacobian": partial(_darcy, 30, 100, jacobian=black_box.pressure_jacobian),
-    "curve": lambda _: AwkwardCase(awkward_solvers.curve(), Density(200, 0.2)),
-    "two-modes": lambda _: AwkwardCase(awkward_solvers.two_modes(), Density(300, 0.2)),
-    "noise-0.5": lambda _: AwkwardCase(awkward_solvers.decay(0.5), Density(400, 0.25)),
-    "noise-1": lambda _: AwkwardCase(awkward_solvers.decay(1.0), Density(400, 0.25)),
-    "gillespie": lambda _: AwkwardCase(awkward_solvers.gillespie(), Density(1000, 0.25)),
+    "sine": lambda _: InverseCase(black_box.sine(False)),
+    "warped-sine": lambda _: InverseCase(black_box.sine(True)),
+    "warped-sine-rom": lambda _: InverseCase(black_box.sine(True), {"rom": _too_large}),
+    "darcy": partial(_darcy, 10),
+    "lynx-hare": LynxHareCase,
+    "epidemic": lambda _: InverseCase(black_box.epidemic()),
+    "darcy-30": partial(_darcy, 30),
+    "darcy-30-jacobian": partial(_darcy, 30, jacobian=black_box.pressure_jacobian),
+    "curve": lambda _: AwkwardCase(awkward_solvers.curve()),
+    "two-modes": lambda _: AwkwardCase(awkward_solvers.two_modes()),
+    "noise-0.5": lambda _: AwkwardCase(awkward_solvers.decay(0.5)),
+    "noise-1": lambda _: AwkwardCase(awkward_solvers.decay(1.0)),
+    "gillespie": lambda _: AwkwardCase(awkward_solvers.gillespie()),
 }

@@ -122,7 +122,7 @@ def _caterpillar(panel: Any, values: np.ndarray, entries: list[str]) -> None:
 def _convergence(panel: Any, history: Sequence[Step]) -> None:
     steps = [step.step for step in history]
     panel.errorbar(steps, [s.elbo for s in history], [s.elbo_se for s in history], marker="o", ms=3)
-    panel.set(xlabel="step", ylabel="ELBO of the guide, before any correction", title="Convergence")
+    panel.set(xlabel="step", ylabel="ELBO of the guide", title="Convergence")
     low, high = panel.get_ylim()
     slack = max(1.0 - (high - low) / 2, 0)  # A change of far less than a nat should look small.
     panel.set_ylim(low - slack, high + slack)
@@ -159,6 +159,6 @@ def _dependence(heat_map: Any, scatter: Any, sites: list[Columns]) -> None:
 def _heat_map(panel: Any, matrix: np.ndarray, labels: list[str]) -> None:
     image = panel.imshow(matrix, cmap="RdBu_r", vmin=-1, vmax=1)
     size = min(10, 150 / len(labels))
-    panel.set_xticks(range(len(labels)), labels, rotation=90, fontsize=size)
+    panel.set_xticks(range(len(labels)), labels, rotation=45, ha="right", fontsize=size)
     panel.set_yticks(range(len(labels)), labels, fontsize=size)
     panel.figure.colorbar(image, ax=panel, shrink=0.8)
