@@ -17,7 +17,7 @@ from pyro.optim import PyroOptim
 from .approx.nested.posterior import Unsound
 from .check.check import Check
 from .check.diagnosis import Findings
-from .errors import ConvergenceWarning, PoorFitWarning, require_positive
+from .errors import ConvergenceWarning, PoorFitWarning, refuse_keywords, require_positive
 from .fitting.analysis import analyse
 from .fitting.checkpoint import Checkpoint
 from .fitting.choice import Nest
@@ -103,12 +103,7 @@ def fit(
     :param callback: Called with each `Step`. If it returns True, the fit stops.
     :param progress: Whether a fit that lasts over a second shows its stage on one line.
     """
-    if misplaced:
-        name = next(iter(misplaced))
-        raise TypeError(
-            f"fit has no argument {name!r}. If it is the model's, pass it by position or as "
-            f"model_kwargs={{{name!r}: ...}}."
-        )
+    refuse_keywords("fit", misplaced)
     if not (guide is None or isinstance(guide, BaseGuide)):
         raise TypeError(
             f"fit needs an instance of one of this package's guides, not {guide!r}. Pass "
@@ -181,8 +176,11 @@ def _analyse_and_optimise(
     while True:
         settings.show_progress("reading the model", {})
         analysis = analyse(program, guide, nesting=nesting)
-        columns = Categories.of(program, analysis.joint.program).labels_by_name()
-        labels = label(analysis.joint, columns)  # A wrong label should not wait for the fit to end.
+        # A wrong label should not wait for the fit to end.
+        (categories := Categories.of(program, analysis.joint.program)).check_outcomes(
+            analysis.joint
+        )
+        labels = label(analysis.joint, categories.labels_by_name())
         start = analysis.guide.read().on(analysis.joint)
         try:
             optimisation = Optimisation(Problem(analysis, settings, start, explore), ledger)

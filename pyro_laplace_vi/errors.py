@@ -1,5 +1,6 @@
 """What the package raises and warns."""
 
+from collections.abc import Iterable
 from typing import Any, get_args
 
 
@@ -37,6 +38,14 @@ def require_positive(**settings: float | None) -> None:
             raise TypeError(f"{name} must be a number, not {value!r}. Pass other options by name.")
         if value is not None and not value > 0:
             raise ValueError(f"{name} must be positive, not {value}.")
+
+
+def refuse_keywords(caller: str, names: Iterable[str]) -> None:
+    for name in names:
+        raise TypeError(
+            f"{caller} has no argument {name!r}. If it is the model's, pass it by position or as "
+            f"model_kwargs={{{name!r}: ...}}."
+        )
 
 
 def require_choice(**options: tuple[Any, Any]) -> None:

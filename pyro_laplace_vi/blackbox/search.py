@@ -9,7 +9,7 @@ from torch import Tensor
 from ..approx.posterior import Posterior
 from ..gaussian.draws import standard_normal
 from ..gaussian.families import Gaussian
-from ..infer.descent import Report, Rival, descend_by_values
+from ..infer.descent import OtherMode, Report, descend_by_values
 from ..infer.estimators.multifidelity import MultifidelityEstimator
 from ..infer.status import Status
 from ..infer.step import NEWTON
@@ -63,7 +63,7 @@ class Search:
         self.is_informed, self.prior_runs = True, 0
 
     def steps(self) -> Iterator[Report]:
-        rounds, rivals = self.rounds, tuple[Rival, ...]()
+        rounds, rivals = self.rounds, tuple[OtherMode, ...]()
         best = yield from self._start()
         is_smooth, heaviest = rounds.is_smooth(best), None
         while is_smooth and not best.has_ended:

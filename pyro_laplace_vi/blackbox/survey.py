@@ -14,7 +14,7 @@ from .. import budget
 from ..gaussian.draws import standard_normal
 from ..gaussian.families import Gaussian
 from ..gaussian.paths import furthest
-from ..infer.descent import Report, Rival
+from ..infer.descent import OtherMode, Report
 from ..infer.modes import RIVAL_NATS, Mode, find_modes, is_same_mode
 from ..infer.start import MAX_CLIMBS
 from ..model.misfit import is_misfit
@@ -50,12 +50,12 @@ class Survey:
         return max(self.modes, key=lambda mode: mode.log_mass)
 
     @property
-    def rivals(self) -> tuple[Rival, ...]:
+    def rivals(self) -> tuple[OtherMode, ...]:
         """The other modes, heaviest first."""
         best, site_of = self.best.answer, self.rounds.joint.layout.site_of
         others = sorted(self.modes, key=lambda mode: -mode.log_mass)
         return tuple(
-            Rival(mode.log_mass, site_of(furthest(best, mode.answer)), mode.answer)
+            OtherMode(mode.log_mass, site_of(furthest(best, mode.answer)), mode.answer)
             for mode in others
             if mode is not self.best
         )

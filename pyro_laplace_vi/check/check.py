@@ -16,7 +16,7 @@ from ..simulators.ledger import Ledger
 from .comparison import FEW_DRAWS, Comparison
 from .diagnosis import Findings
 from .importance import Weighted, weigh, weigh_widely
-from .other_modes import NEGLIGIBLE_NATS, Modes, OtherMode, find_other_modes
+from .other_modes import NEGLIGIBLE_NATS, Modes, find_other_modes
 from .tails import heavy_tails
 
 FEWEST_DRAWS = 32
@@ -58,7 +58,7 @@ class Check:
         """The search for modes needs gradients. With simulators, the fit has made its own."""
         locals_, density = posterior.local_fit(), posterior.marginal(self.joint)
         least = comparison.log_evidence - NEGLIGIBLE_NATS
-        modes = Modes(others=tuple(OtherMode(*r) for r in self.paid.rivals if r.log_mass > least))
+        modes = Modes(others=tuple(mode for mode in self.paid.rivals if mode.log_mass > least))
         if not (
             self.joint.layout.calls
             or self.paid.last_batch

@@ -53,7 +53,7 @@ class Diagnosis:
     elbo_se: float
     """Its standard error."""
     log_evidence: float
-    """The log marginal likelihood of the data."""
+    """The log marginal likelihood, at the fitted params, and of one labelling of a mixture."""
     log_evidence_se: float
     """Its standard error."""
     verdict: str
@@ -64,6 +64,8 @@ class Diagnosis:
 
     def figures(self) -> str:
         """The numbers behind the verdict, in one line."""
+        if not self.num_draws and math.isfinite(self.elbo):
+            return f"Log likelihood {self.elbo:.2f}."
         return (
             f"Pareto k {self.pareto_k:.2f}; effective sample size {self.ess:,.0f} "
             f"of {self.num_draws:,}; ELBO {self.elbo:.2f} +/- {self.elbo_se:.2g}; log evidence "

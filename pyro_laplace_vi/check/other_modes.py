@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import budget
 from ..gaussian.families import Gaussian
 from ..gaussian.paths import furthest
+from ..infer.descent import OtherMode
 from ..infer.modes import RIVAL_NATS, SAME_MODE, Mode, find_modes, is_same_mode
 from ..infer.start import MAX_CLIMBS
 from ..model.density import Density
@@ -27,16 +28,6 @@ PROBES_EACH_WAY = 5
 FEWEST_SCANNED, MOST_SCANNED = 256, 8192
 # A mode this far below the best holds about one of a thousand effective draws.
 NEGLIGIBLE_NATS = 7.0
-
-
-class OtherMode(NamedTuple):
-    log_mass: float
-    """A rough log evidence, which errs low."""
-    site: str
-    """Where it differs most from the guide."""
-    gaussian: Gaussian | None = None
-    is_copy: bool = False
-    """Whether it is the guide's mode, or a heavier one, under other labels, signs or turns."""
 
 
 class Modes(NamedTuple):

@@ -43,7 +43,9 @@ def analyse(program: Program, guide: BaseGuide | None, *, nesting: Nest) -> Anal
         if guide is not None and guide.prototype_trace is not None:
             guide.requires_grad_().leaves()  # It may have been frozen for NUTS.
         try:
-            program, start, joint = first_that_runs(program.forms(), partial(_examine, guide))
+            program, start, joint = first_that_runs(
+                program.forms(codes_text=True), partial(_examine, guide)
+            )
         except OutOfRuns:
             raise SimulatorError("max_runs is too small even to set the model up.") from None
     reason, is_smooth, is_funnel = "as given", True, False

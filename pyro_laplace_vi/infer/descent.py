@@ -20,13 +20,14 @@ from .step import Stepper
 from .stopping import MAX_PARTICLES, FreshDraws, StoppingRule
 
 
-class Rival(NamedTuple):
-    """Another mode that runs have confirmed."""
-
+class OtherMode(NamedTuple):
     log_mass: float
+    """A rough log evidence, which errs low."""
     site: str
-    """Where it differs most from the answer."""
+    """Where it differs most from the guide."""
     gaussian: Gaussian | None = None
+    is_copy: bool = False
+    """Whether it is the guide's mode, or a heavier one, under other labels, signs or turns."""
 
 
 class PaidRuns(NamedTuple):
@@ -38,7 +39,8 @@ class PaidRuns(NamedTuple):
     """The points and log joints of the last batch of a score-function fit."""
     best_run: Tensor | None = None
     """The highest point of the last runs, with any simulator outputs that are known."""
-    rivals: tuple[Rival, ...] = ()
+    rivals: tuple[OtherMode, ...] = ()
+    """The other modes that runs have confirmed."""
     is_noisy: bool = False
     """Whether a solver is random or rough, so that its noise is part of the likelihood."""
     rank: int = 1

@@ -1,6 +1,5 @@
 """Maximising over a model's params, where it has no continuous latents to integrate over."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -20,30 +19,37 @@ ITERATIONS = 50
 
 
 def maximise(start: Posterior, density: Density, tolerance: float) -> Iterator[Report]:
-    """Each step is a run of L-BFGS. It ends with a run that gains next to nothing."""
+    """Each step is a run of L-BFGS. The last gains next to nothing, even from a nudged start.
+
+    The nudge leaves a saddle, such as a mixture whose components all start alike.
+    """
     from scipy.optimize import minimize  # Importing it takes longer than most fits.
 
     nowhere = start.centre[None]
     value, gradient = density.values_and_param_gradient(nowhere)
     if not (value.sum() + gradient.sum()).isfinite():
         density.explain(start.centre, "at the initial values of its params")
-    log_joint, gain, slopes = float(value), math.inf, gradient
-    while True:
-        if density.params:
-            origin, scale = density.param_values(), param_scales(density, nowhere)
-            loss = partial(_loss, density, origin, scale, log_joint)
-            options = {"maxiter": ITERATIONS, "maxcor": ITERATIONS, "ftol": 1e-12}
-            found = minimize(
-                loss, np.zeros(len(scale)), method="L-BFGS-B", jac=True, options=options
-            )
+    log_joint, slopes, idle_runs = float(value), gradient, 0
+    if not density.params:
+        yield Report(start, log_joint, 0.0, 0.0, 0.0, 1, Status.CONVERGED)
+    while density.params:
+        origin, scale = density.param_values(), param_scales(density, nowhere)
+        found = minimize(
+            partial(_loss, density, origin, scale, log_joint),
+            torch.randn_like(scale).cpu().numpy() * idle_runs,
+            method="L-BFGS-B",
+            jac=True,
+            options={"maxiter": ITERATIONS, "maxcor": ITERATIONS, "ftol": 1e-12},
+        )
+        is_idle = -found.fun < (SETTLED * tolerance) ** 2 / 2
+        if not (is_idle and idle_runs):
             assign(density.params, _moved(origin, scale, found.x))
-            gain, slopes = -float(found.fun), torch.as_tensor(found.jac).abs()
-            log_joint += gain
-        remaining, status = float(max(slopes, default=0.0)), None
-        if not density.params or gain < (SETTLED * tolerance) ** 2 / 2:
+            log_joint, slopes = log_joint - found.fun, torch.as_tensor(found.jac).abs()
+        idle_runs = idle_runs + 1 if is_idle else 0
+        remaining, status = float(slopes.max()), None
+        if idle_runs == 2:
             status = Status.CONVERGED if remaining < tolerance else Status.STALLED
-        culprit = int(slopes.argmax()) if density.params else 0
-        yield Report(start, log_joint, 0.0, 1.0, remaining, 1, status, culprit)
+        yield Report(start, float(log_joint), 0.0, 1.0, remaining, 1, status, int(slopes.argmax()))
 
 
 def _moved(origin: Params, scale: Tensor, step: np.ndarray) -> Params:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any
 
+import numpy as np
 import pyro
 import torch
 from pyro.poutine.messenger import Messenger
@@ -68,12 +70,20 @@ class Program:
         args, kwargs = tree_map(as_tensor, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
-    def forms(self) -> Iterator[Program]:
-        """As it is, with its numbers as tensors, and then with its columns of text as codes too."""
+    def forms(self, *, codes_text: bool = False) -> Iterator[Program]:
+        """As it is, and then with its arrays, its lists of numbers and its text as tensors."""
         yield self
-        yield (numeric := self.with_tensors())
-        args, kwargs = tree_map(_text_as_codes, (numeric.args, numeric.kwargs))
-        yield replace(self, args=args, kwargs=kwargs)
+        yield (program := self.with_tensors())
+        yield (program := program._converted(np.array, _is_list_of_numbers).with_tensors())
+        if codes_text:
+            yield program._converted(as_categorical, is_text).with_tensors()
+
+    def _converted(self, convert: Callable[[Any], Any], is_due: Callable[[Any], bool]) -> Program:
+        def visit(value: Any) -> Any:
+            return convert(value) if is_due(value) else value
+
+        args, kwargs = tree_map(visit, (self.args, self.kwargs), is_leaf=is_due)
+        return replace(self, args=args, kwargs=kwargs)
 
     def on_all_rows(self, *, even_given: bool = False) -> Program:
         """The same program, with no plate drawing a minibatch.
@@ -87,8 +97,8 @@ class Program:
         return replace(self, model=_MaskAfterSimulator()(self.model))
 
 
-def _text_as_codes(value: Any) -> Any:
-    return as_tensor(as_categorical(value)) if is_text(value) else value
+def _is_list_of_numbers(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(v, Real) for v in value)
 
 
 class _MaskAfterSimulator(Messenger):

@@ -8,20 +8,51 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from pyro.distributions import OrderedLogistic
 
 from ..errors import ModelError
 from ..model.data import as_categorical, is_categorical, is_text
+from ..model.joint import Joint
+from ..model.log_joint import by_row
 from ..model.program import Program
 from ..private_api import tree_map_with_path
+from .labels import example_sites
 
 Place = tuple[Any, ...]
 """An argument's name, followed by any keys, indices and column name inside it."""
 
 
+@dataclass(frozen=True, eq=False)
+class Column:
+    """One of the fit's columns of labels."""
+
+    given: Any
+    is_in_frame: bool
+
+    @cached_property
+    def values(self) -> Any:
+        """A categorical series. Most text in a data frame is never read, so it is made late."""
+        return as_categorical(self.given)
+
+    @property
+    def name(self) -> Any:
+        return getattr(self.given, "name", None)
+
+    @property
+    def categories(self) -> Any:
+        return self.values.cat.categories
+
+    @property
+    def has_known_codes(self) -> bool:
+        """A model may code a data frame's plain text in any way."""
+        return is_categorical(self.given) or not self.is_in_frame
+
+
 class Recoded(NamedTuple):
     program: Program
     new_labels: dict[str, list[Any]]
-    """For each column that was recoded, the labels that the fit did not have."""
+    """For each column whose codes are sure to be the fit's, the labels that are new."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,23 +67,45 @@ class Categories:
         return cls(given, any(is_text(v) and not is_categorical(v) for v in fitted.inputs()))
 
     @cached_property
-    def columns(self) -> dict[Place, Any]:
-        """Each column of labels, as a categorical series."""
-        return self._columns(text_in_frames=True)
-
-    def _columns(self, *, text_in_frames: bool) -> dict[Place, Any]:
+    def columns(self) -> dict[Place, Column]:
         found = {}
 
         def note(place: Place, value: Any, is_in_frame: bool) -> Any:
-            counts_text = text_in_frames if is_in_frame else not self.reads_text
-            if is_categorical(value) or (counts_text and is_text(value)):
-                found[place] = as_categorical(value)
+            if is_categorical(value) or ((is_in_frame or not self.reads_text) and is_text(value)):
+                found[place] = Column(value, is_in_frame)
             return value
 
         _map_columns(note, self.given)
         return found
 
-    def recoded(self, program: Program, *, text_in_frames: bool = True) -> Recoded:
+    def labels_by_name(self) -> dict[str, list[str]]:
+        """The labels of each column, in the order of their codes, under each name that it has."""
+        return {
+            name: list(map(str, column.categories))
+            for place, column in self.columns.items()
+            for name in (_name(place), column.name)
+            if column.has_known_codes and is_text(column.given) and isinstance(name, str)
+        }
+
+    def check_outcomes(self, joint: Joint) -> None:
+        """Sorting would decide which outcome is a success, or put "High" below "Low"."""
+        unordered = [
+            (place, column)
+            for place, column in self.columns.items()
+            if is_text(column.given) and not (column.is_in_frame or column.values.cat.ordered)
+        ]
+        for name, msg in example_sites(joint).items() if unordered else ():
+            is_ordinal = isinstance(by_row(msg)["fn"], OrderedLogistic)
+            for place, column in unordered if msg["is_observed"] else ():
+                is_it = np.array_equal(column.values.cat.codes, torch.as_tensor(msg["value"]).cpu())
+                if is_it and (is_ordinal or not is_categorical(column.given)):
+                    raise ModelError(
+                        f"Site {name!r} observes the labels of {_name(place)!r}, which have no "
+                        "order, and their codes would be alphabetical. Pass pd.Categorical(column, "
+                        "categories=[...], ordered=True), with the label for 0 first."
+                    )
+
+    def recoded(self, program: Program) -> Recoded:
         """The same call, in which a label has the code that it had. New labels follow the old."""
         new_labels = {}
 
@@ -60,47 +113,51 @@ class Categories:
             is_named = is_text(np.atleast_1d(value) if isinstance(value, str | list) else value)
             if not (is_named or is_categorical(value) or (is_in_frame and place in self.columns)):
                 return value
-            if is_in_frame and not (text_in_frames or is_categorical(value)):
-                return value
             if (old := self._match(place, value, is_named and not is_in_frame)) is None:
                 if is_named and is_categorical(value) and not is_in_frame:
                     raise _unmatched(place)
                 return value
-            column, known = as_categorical(value), old.cat.categories
+            column, known = as_categorical(value), old.categories
             new = [label for label in column.dropna().unique() if label not in known]
-            new_labels[_name(place)] = new
-            return column.cat.set_categories([*known, *new], ordered=old.cat.ordered)
+            self._check_new(place, column.name, new, old)
+            if old.has_known_codes:
+                new_labels[_name(place)] = new
+            return column.cat.set_categories([*known, *new], ordered=old.values.cat.ordered)
 
         return Recoded(_map_columns(recode, program), new_labels)
 
-    def _match(self, place: Place, value: Any, by_labels: bool) -> Any:
+    def _check_new(self, place: Place, name: Any, labels: list[Any], old: Column) -> None:
+        """A slip would pass for a new group, and be drawn from the prior."""
+        spellings = {_plain(label): label for label in old.categories} if labels else {}
+        others = [own for own in self.columns.values() if name and own.name == name]
+        for label in labels:
+            if _plain(label) in spellings:
+                raise ModelError(
+                    f"Argument {_name(place)!r} has the label {label!r}, where the fit had "
+                    f"{spellings[_plain(label)]!r}. Spell it in the same way."
+                )
+            if name != old.name and any(label in own.categories for own in others):
+                raise ModelError(
+                    f"Argument {_name(place)!r} is the column {name!r}, which was another argument "
+                    "in the fit. Pass the arguments in the same order."
+                )
+
+    def _match(self, place: Place, value: Any, by_labels: bool) -> Column | None:
         """The fit's column in the same place, or else the only one of that name or those labels."""
         if place in self.columns:
             return self.columns[place]
         if isinstance(value, str):  # On its own, it is more likely an option than a label.
             return None
         names = {place[-1], getattr(value, "name", None)}
-        tests: list[Callable[[Place, Any], bool]] = [
+        tests: list[Callable[[Place, Column], bool]] = [
             lambda own, column: any(isinstance(n, str) for n in names & {own[-1], column.name}),
-            lambda _, column: by_labels and column.cat.categories.isin(np.asarray(value)).any(),
+            lambda _, column: by_labels and column.categories.isin(np.asarray(value)).any(),
         ]
         for test in tests:
             found = [column for own, column in self.columns.items() if test(own, column)]
-            if found and all(c.cat.categories.equals(found[0].cat.categories) for c in found):
+            if found and all(c.categories.equals(found[0].categories) for c in found):
                 return found[0]
         return None
-
-    def labels_by_name(self) -> dict[str, list[str]]:
-        """The labels of each column, in the order of their codes, under each name that it has.
-
-        A data frame's plain text is left out, as the model may code it in any way.
-        """
-        return {
-            name: list(map(str, column.cat.categories))
-            for place, column in self._columns(text_in_frames=False).items()
-            for name in (_name(place), column.name)
-            if is_text(column) and isinstance(name, str)
-        }
 
 
 def _map_columns(fn: Callable[[Place, Any, bool], Any], program: Program) -> Program:
@@ -133,6 +190,10 @@ def _is_list_of_labels(value: Any) -> bool:
 
 def _name(place: Place) -> str:
     return next(key for key in reversed(place) if isinstance(key, str))
+
+
+def _plain(label: Any) -> str:
+    return str(label).strip().casefold()
 
 
 def _unmatched(place: Place) -> ModelError:

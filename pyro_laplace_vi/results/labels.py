@@ -12,6 +12,7 @@ from ..model.joint import Joint
 from ..model.log_joint import eliminate, is_factor
 from ..model.replay import Replay
 from ..private_api import Message, is_deterministic
+from ..seeding import seeded
 
 
 class Labels(NamedTuple):
@@ -107,7 +108,7 @@ def example_sites(joint: Joint) -> dict[str, Message]:
         found.update(_replayed(joint, point).sites)
         return point
 
-    with torch.no_grad():
+    with torch.no_grad(), seeded(0):
         map_in_loop(run, joint.example[None])
     return found
 

@@ -17,7 +17,7 @@ from ..fitting.choice import Nest
 from ..fitting.history import Step, is_same_guide
 from ..fitting.identity import is_of_format_1, matches
 from ..gaussian.families import Gaussian
-from ..infer.descent import PaidRuns, Rival
+from ..infer.descent import OtherMode, PaidRuns
 from ..infer.status import Status
 from ..model.data import private_copy
 from ..model.format_1 import IGNORES_MASKS, switched
@@ -128,7 +128,7 @@ def _paid_runs(saved: dict[str, Any], joint: Joint, q: Gaussian) -> PaidRuns:
     if runs:
         surrogate = Surrogate(joint, Calls.of(joint, q).owners).with_batches(runs)
         surrogate.train(q, Focus.NOISE if is_noisy else Focus.CENTRE)
-    others = tuple(Rival(mass, site, own and type(q)(*own)) for mass, site, own in rivals)
+    others = tuple(OtherMode(mass, site, own and type(q)(*own)) for mass, site, own in rivals)
     return PaidRuns(surrogate, last_batch and tuple(last_batch), None, others, is_noisy)
 
 

@@ -3,7 +3,7 @@
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,17 @@ MAX_FOREST, MAX_CHOSEN_FOREST = 24, 150
 MIN_AUTOCORRELATION = 0.5
 
 
-def plot_fit(history: Sequence[Step], sites: list[Columns], title: str, *, are_chosen: bool) -> Any:
+def plot_fit(
+    history: Sequence[Step],
+    sites: list[Columns],
+    latents: Collection[str],
+    title: str,
+    *,
+    are_chosen: bool,
+) -> Any:
+    """Correlations are of the continuous `latents` alone: other sites are functions of those."""
     pyplot = require("matplotlib.pyplot", "matplotlib")
+    continuous = [site for site in sites if site.name in latents]
     most = MAX_CHOSEN_FOREST if are_chosen else MAX_FOREST
     if not are_chosen:
         sites = sorted(_with_loops_joined(sites), key=lambda site: site.values.shape[1])
@@ -40,7 +49,11 @@ def plot_fit(history: Sequence[Step], sites: list[Columns], title: str, *, are_c
     top, bottom = figure.subfigures(2, height_ratios=[4.4, sum(heights)])
     convergence, correlations, pair = top.subplots(1, 3, gridspec_kw={"wspace": 0.08})
     _convergence(convergence, history)
-    _dependence(correlations, pair, sites)
+    if sum(len(site.rows) for site in continuous) > 1:
+        _dependence(correlations, pair, continuous)
+    else:
+        correlations.set_axis_off()
+        pair.set_axis_off()
     shape = len(heights), min(len(sites), COLUMNS)
     panels = list(bottom.subplots(*shape, squeeze=False, height_ratios=heights).flat)
     for panel, site, paint in zip(panels, sites, painters):
@@ -85,7 +98,13 @@ def _painter(site: Columns, most_labels: int) -> Any:
 
 def _histogram(panel: Any, values: np.ndarray, entries: list[str]) -> None:
     column = values[:, 0]
-    panel.hist(column, 40, range=tuple(np.quantile(column, [0.001, 0.999])), density=True)
+    low, high = np.quantile(column, [0.001, 0.999], method="nearest")
+    if (column == column.round()).all():  # Each whole number gets a bar of its own.
+        low, high = low - 0.5, high + 0.5
+        bins = min(round(high - low), 200)
+    else:
+        bins = 40
+    panel.hist(column, bins, range=(low, high), density=True)
     for level, style in zip(np.quantile(column, [0.05, 0.5, 0.95]), ":-:"):
         panel.axvline(level, color="black", linestyle=style, linewidth=1)
     panel.set_yticks([])
@@ -138,15 +157,13 @@ def _dependence(heat_map: Any, scatter: Any, sites: list[Columns]) -> None:
     order = ranks.argsort(kind="stable")
     order = order[(joined != joined[0]).any(0)[order]][:MAX_SEARCHED]
     if len(order) < 2:
-        heat_map.set_axis_off()
-        scatter.set_axis_off()
         return
     matrix = np.corrcoef(joined[:, order].T)
     shown = order[:MAX_CORRELATED].argsort()
     _heat_map(heat_map, matrix[np.ix_(shown, shown)], [names[index] for index in order[shown]])
     total = sum(len(site.rows) for site in sites)
     heat_map.set_title("Correlations" + f" ({len(shown)} of {total:,})" * (len(order) > len(shown)))
-    # A deterministic copy of a latent says nothing.
+    # Entries that are tied, as two shares of a whole are, say nothing.
     strengths = np.triu(np.abs(matrix) * (np.abs(matrix) < 1 - 1e-6), 1)
     pair = np.unravel_index(strengths.argmax(), matrix.shape) if strengths.any() else (0, 1)
     i, j = order[list(pair)]

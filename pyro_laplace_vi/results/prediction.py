@@ -105,12 +105,6 @@ def _prepare(
     row = _as_rows(example, 1)[:1]
     recoded, new_labels = categories.recoded(program) if categories else (program, {})
 
-    def forms() -> Iterator[Program]:
-        yield recoded
-        if categories and new_labels:  # The model may need a frame's text as it came.
-            yield categories.recoded(program, text_in_frames=False).program
-        yield recoded.with_tensors()
-
     def attempt(form: Program) -> tuple[_Predictor, dict[str, Any]]:
         # Only codes that come from labels are sure to count the same groups as in the fit.
         whole, may_shorten = form.on_all_rows(), bool(new_labels)
@@ -119,7 +113,7 @@ def _prepare(
         return replace(predictor, batcher=batcher), first
 
     try:
-        return first_that_runs(forms(), attempt)
+        return first_that_runs(recoded.forms(), attempt)
     except Exception as error:
         for note in _likely_causes(program, new_labels, error):
             error.add_note(note)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from html import escape
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Never, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from .. import budget
 from ..approx.draws import Draws
 from ..approx.posterior import Posterior
 from ..check.diagnosis import Diagnosis, Findings, judge, judge_without_latents
-from ..errors import PoorFitWarning, require_positive
+from ..errors import PoorFitWarning, refuse_keywords, require_positive
 from ..fitting.history import Step, stored_values
 from ..fitting.identity import describe
 from ..gaussian.draws import SUMMARY_DRAWS
@@ -165,6 +165,7 @@ class Result:
         model: Model | None = None,
         model_kwargs: dict[str, Any] | None = None,
         seed: int | None = None,
+        **misplaced: Never,
     ) -> dict[str, Any]:
         """Run the model on new arguments under the posterior, and return a dict of its draws.
 
@@ -179,6 +180,7 @@ class Result:
         :param model_kwargs: The model's keyword arguments.
         :param seed: By default each call gives new draws, in a sequence fixed by the fit's seed.
         """
+        refuse_keywords("predict", misplaced)
         require_positive(num_samples=num_samples)
         layout, joint = self._layout, self._model.joint
         program, categories = joint.program, None
@@ -214,11 +216,12 @@ class Result:
         """A pandas table of the mean, sd and quantiles of each entry of each site.
 
         If the fit was corrected, `mcse` is a bound on the Monte Carlo error of each mean. A model
-        with no continuous latents gets its discrete ones, and the values of its params.
+        with no continuous latents gets the values of its params.
 
         :param num_samples: By default all the draws that are held, or else 4,096. A very large
             model takes as few as 256.
-        :param sites: By default all latents, and the deterministic sites of up to 1,000 entries.
+        :param sites: By default the continuous latents, the discrete ones that are one number, and
+            the deterministic sites of up to 1,000 entries.
         :param resample: As for `sample`.
         """
         names, held = self._shown_sites() if sites is None else sites, self._answer.draws
@@ -270,19 +273,19 @@ class Result:
 
         :param num_samples: How many draws each group holds.
         :param log_likelihood: Whether to include it. By default yes, unless it would cost
-            simulator runs or hold over 4 GB.
+            simulator runs or hold over 4 GB, or the fit is of params alone, which LOO would favour.
         :param predictive: The same for the posterior predictive, prior and prior predictive groups.
         """
         joint, count = self._model.joint, num_samples
         room = (
             0 if joint.layout.calls else budget.MAX_OUTPUT / count / (joint.layout.num_observed + 1)
         )
-        log_likelihood = room >= 1 if log_likelihood is None else log_likelihood
+        is_point_estimate = bool(joint.params) and not joint.layout.dim
+        if log_likelihood is None:
+            log_likelihood = room >= 1 and not is_point_estimate
         predictive = room >= 3 if predictive is None else predictive
-        names = [
-            *self._small_sites(),
-            *(n for n in joint.layout.enumerated if n in joint.layout.free_derived),
-        ]
+        discrete = [name for name in joint.layout.enumerated if name in joint.layout.free_derived]
+        names = list(dict.fromkeys([*self._small_sites(), *discrete]))
         check_request(joint.layout, count, names)
         with self._in_use(True, is_paid=log_likelihood or predictive), seeded(0):
             answer = self._answer_for(count, None)
@@ -307,7 +310,8 @@ class Result:
         draws = self.sample(self._usual_count(), sites=names, seed=0)
         title = self.diagnosis.verdict if self.diagnosis else self.message
         columns = columns_of(draws, self._layout, self._labels)
-        return plot_fit(self.history, columns, title, are_chosen=sites is not None)
+        latents = {site.name for site in columns if site.name in self._layout.sites}
+        return plot_fit(self.history, columns, latents, title, are_chosen=sites is not None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the result to one file, which `load` reads. It holds no code and no data.
@@ -416,11 +420,11 @@ class Result:
 
     def _small_sites(self) -> list[str]:
         layout = self._layout
-        small = (
-            n for n, shape in layout.free_derived.items() if shape.numel() <= MAX_SUMMARY_ENTRIES
-        )
-        hidden = layout.enumerated if layout.dim else ()  # They are shown if there is no other.
-        return [*layout.sites, *(name for name in small if name not in hidden)]
+        sizes = {name: shape.numel() for name, shape in layout.free_derived.items()}
+        # A class for each row would bury the unknowns that all rows share.
+        limits = dict.fromkeys(layout.enumerated if layout.dim or self._model.params else (), 1)
+        small = (name for name in sizes if sizes[name] <= limits.get(name, MAX_SUMMARY_ENTRIES))
+        return [*layout.sites, *small]
 
     def _shown_sites(self) -> list[str]:
         """Those of `obs_mask` are shown by their missing entries alone."""

@@ -160,6 +160,24 @@ def test_each_guide_fits_and_predicts(guide, on_the_gpu):
     assert draws["level"].device.type == DEVICE
 
 
+def test_a_longer_plate_is_predicted(on_the_gpu):
+    with on_the_gpu:
+        data = DATA[grouped_counts].to(DEVICE)
+        found = fit(grouped_counts, data).predict(data.repeat(2))
+    assert found["y"].device.type == DEVICE and found["y"].shape == (1000, 120)
+    assert found["level"][:, 20:].std(0).min() > found["level"][:, :20].std(0).mean()
+
+
+def test_params_alone_are_optimised(on_the_gpu):
+    def model(y):
+        pyro.sample("y", dist.Normal(pyro.param("mean", y.new_zeros(())), 1.0), obs=y)
+
+    with on_the_gpu:
+        result = fit(model, WAVE.to(DEVICE))
+        assert result.predict()["y"].device.type == DEVICE
+    assert result.params["mean"].item() == pytest.approx(WAVE.mean().item(), abs=1e-3)
+
+
 @pytest.mark.parametrize("model", [line, skewed, sparse_shares])
 def test_a_seed_repeats_and_leaves_the_generator_alone(model, on_the_gpu):
     with on_the_gpu:

@@ -133,21 +133,42 @@ def test_params_alone_get_their_maximum_likelihood(x, unit):
 def test_every_output_works_for_params_alone(tmp_path):
     x = torch.linspace(0, 1, 8)
     result = fit(least_squares, x, Y)
-    params = result.params
+    params = {name: value.item() for name, value in result.params.items()}
     assert "point estimates" in str(result.diagnose()) and "slope" in result._repr_html_()
-    assert result.summary()["mean"].to_dict() == pytest.approx(
-        {n: v.item() for n, v in params.items()}
-    )
+    assert result.summary()["mean"].to_dict() == pytest.approx(params)
     assert result.summary()["sd"].isna().all()
     assert result.plot().axes[0].get_title() == "Convergence"
     new = result.predict(torch.tensor([2.0]), num_samples=4000)["y"]
-    assert new.mean() == pytest.approx(params["intercept"] + 2 * params["slope"], abs=0.1)
-    assert new.std() == pytest.approx(params["sd"], rel=0.05)
+    assert new.mean().item() == pytest.approx(params["intercept"] + 2 * params["slope"], abs=0.1)
+    assert new.std().item() == pytest.approx(params["sd"], rel=0.05)
     assert result.to_arviz(40).posterior_predictive["y"].shape == (1, 40, 8)
     result.save(tmp_path / "fit.npz")
     pyro.clear_param_store()
-    assert_close(load(tmp_path / "fit.npz", least_squares, x, Y).params, params)
+    assert_close(load(tmp_path / "fit.npz", least_squares, x, Y).params, result.params)
     assert Predictive(least_squares, guide=result.posterior, num_samples=3)(x)["y"].shape == (3, 8)
+
+
+def test_a_mixture_whose_components_start_alike_leaves_its_saddle():
+    def model(y):
+        means = pyro.param("means", torch.ones(2))
+        with pyro.plate("rows", len(y)):
+            side = pyro.sample("side", dist.Categorical(torch.ones(2)))
+            pyro.sample("y", dist.Normal(means[side], 0.3), obs=y)
+
+    result = fit(model, torch.tensor([-2.1, -1.9, 2.9, 3.1]))
+    assert sorted(result.summary()["mean"]) == pytest.approx([-2, 3], abs=1e-3)
+    assert "log_likelihood" not in result.to_arviz(8).children
+
+
+def test_a_change_point_is_in_the_summary():
+    def model(y):
+        change = pyro.sample("change", dist.Categorical(torch.ones(len(y))))
+        step = pyro.sample("step", dist.Normal(0.0, 5.0))
+        with pyro.plate("time", len(y)):
+            pyro.sample("y", dist.Normal(step * (torch.arange(len(y)) >= change), 0.1), obs=y)
+
+    result = fit(model, (torch.arange(9) >= 6).float())
+    assert result.summary().loc["change", "50%"] == 6 and result.plot().axes
 
 
 def test_a_likelihood_without_a_maximum_is_not_called_converged():

@@ -72,12 +72,55 @@ def test_a_loaded_result_knows_the_labels(tmp_path):
 @pytest.mark.parametrize("old", [str, "category"])
 @pytest.mark.parametrize("new", [str, "category"])
 def test_the_columns_of_a_frame_or_a_dict_keep_their_codes(old, new):
-    column = pd.Series(["oak"], dtype=new)
+    column = pd.Series(["oak"], dtype=new)  # Its code is the last, so the plate keeps its length.
     result, frame = fit(of_frame, TREE.astype(old).to_frame(), HEIGHT), column.to_frame("tree")
     assert means(result, frame) == pytest.approx([3], abs=0.02)
     assert frame["tree"].dtype == column.dtype  # The caller's frame is as it was.
     result = fit(of_dict, {"tree": TREE.astype(old)}, HEIGHT)
     assert means(result, {"tree": column}) == pytest.approx([3], abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "code", [lambda c: c.astype("category").cat.codes, lambda c: c.factorize()[0]]
+)
+def test_a_model_that_codes_a_subset_in_its_own_way_is_refused(code):
+    def own(frame, y=None):
+        with pyro.plate("trees", frame["tree"].nunique()):
+            level = pyro.sample("level", dist.Normal(0.0, 5.0))
+        rows = level[torch.tensor(np.array(code(frame["tree"]), int))]
+        pyro.sample("y", dist.Normal(rows, 1.0).to_event(1), obs=y)
+
+    with pytest.raises(ModelError, match=r"'level' had shape \(3,\)"):
+        fit(own, TREE.to_frame(), HEIGHT).predict(pd.DataFrame({"tree": ["elm"]}))
+
+
+def test_slips_do_not_pass_for_new_groups():
+    def two(tree, soil, size, y=None):
+        heights(tree + 0 * soil + 0 * size.long(), y)
+
+    soil = pd.Series(["clay", "sand"] * 6, name="soil")
+    result = fit(two, TREE, soil, np.ones(12), HEIGHT)
+    assert means(result, ["elm"], ["sand"], [1.0]) == pytest.approx([2], abs=0.02)
+    with pytest.raises(ModelError, match="'Elm ', where the fit had 'elm'"):
+        result.predict(["Elm "], ["sand"], [1.0])
+    with pytest.raises(ModelError, match="'tree' is the column 'soil'"):
+        result.predict(soil, TREE, np.ones(12))
+    with pytest.raises(TypeError, match="model_kwargs"):
+        result.predict(tree=["elm"])
+
+
+def test_observed_labels_need_an_order():
+    def ordinal(answer):
+        shift = pyro.sample("shift", dist.Normal(0.0, 2.0))
+        with pyro.plate("rows", len(answer)):
+            pyro.sample("y", dist.OrderedLogistic(shift, torch.tensor([-1.0, 1.0])), obs=answer)
+
+    answers = pd.Series(["high"] * 10 + ["low", "middle"])
+    for unordered in (answers, answers.astype("category")):
+        with pytest.raises(ModelError, match=r"'y' observes the labels of 'answer'"):
+            fit(ordinal, unordered)
+    ordered = pd.Categorical(answers, ["low", "middle", "high"], ordered=True)
+    assert fit(ordinal, ordered).summary()["5%"].item() > 1
 
 
 def test_text_that_the_model_reads_as_text_stays_text():
