@@ -177,9 +177,8 @@ def _analyse_and_optimise(
         settings.show_progress("reading the model", {})
         analysis = analyse(program, guide, nesting=nesting)
         # A wrong label should not wait for the fit to end.
-        (categories := Categories.of(program, analysis.joint.program)).check_outcomes(
-            analysis.joint
-        )
+        categories = Categories.of(program, analysis.joint.program)
+        categories.check_outcomes(analysis.joint)
         labels = label(analysis.joint, categories.labels_by_name())
         start = analysis.guide.read().on(analysis.joint)
         try:

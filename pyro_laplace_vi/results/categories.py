@@ -75,7 +75,7 @@ class Categories:
                 found[place] = Column(value, is_in_frame)
             return value
 
-        _map_columns(note, self.given)
+        map_columns(note, self.given)
         return found
 
     def labels_by_name(self) -> dict[str, list[str]]:
@@ -83,7 +83,7 @@ class Categories:
         return {
             name: list(map(str, column.categories))
             for place, column in self.columns.items()
-            for name in (_name(place), column.name)
+            for name in (name_of(place), column.name)
             if column.has_known_codes and is_text(column.given) and isinstance(name, str)
         }
 
@@ -100,7 +100,7 @@ class Categories:
                 is_it = np.array_equal(column.values.cat.codes, torch.as_tensor(msg["value"]).cpu())
                 if is_it and (is_ordinal or not is_categorical(column.given)):
                     raise ModelError(
-                        f"Site {name!r} observes the labels of {_name(place)!r}, which have no "
+                        f"Site {name!r} observes the labels of {name_of(place)!r}, which have no "
                         "order, and their codes would be alphabetical. Pass pd.Categorical(column, "
                         "categories=[...], ordered=True), with the label for 0 first."
                     )
@@ -121,10 +121,10 @@ class Categories:
             new = [label for label in column.dropna().unique() if label not in known]
             self._check_new(place, column.name, new, old)
             if old.has_known_codes:
-                new_labels[_name(place)] = new
+                new_labels[name_of(place)] = new
             return column.cat.set_categories([*known, *new], ordered=old.values.cat.ordered)
 
-        return Recoded(_map_columns(recode, program), new_labels)
+        return Recoded(map_columns(recode, program), new_labels)
 
     def _check_new(self, place: Place, name: Any, labels: list[Any], old: Column) -> None:
         """A slip would pass for a new group, and be drawn from the prior."""
@@ -133,13 +133,13 @@ class Categories:
         for label in labels:
             if _plain(label) in spellings:
                 raise ModelError(
-                    f"Argument {_name(place)!r} has the label {label!r}, where the fit had "
+                    f"Argument {name_of(place)!r} has the label {label!r}, where the fit had "
                     f"{spellings[_plain(label)]!r}. Spell it in the same way."
                 )
             if name != old.name and any(label in own.categories for own in others):
                 raise ModelError(
-                    f"Argument {_name(place)!r} is the column {name!r}, which was another argument "
-                    "in the fit. Pass the arguments in the same order."
+                    f"Argument {name_of(place)!r} is the column {name!r}, which was another "
+                    "argument in the fit. Pass them in the same order."
                 )
 
     def _match(self, place: Place, value: Any, by_labels: bool) -> Column | None:
@@ -160,7 +160,7 @@ class Categories:
         return None
 
 
-def _map_columns(fn: Callable[[Place, Any, bool], Any], program: Program) -> Program:
+def map_columns(fn: Callable[[Place, Any, bool], Any], program: Program) -> Program:
     """Apply a function to each array among the arguments, and to each column of a data frame."""
 
     def visit(path: tuple[Any, ...], value: Any) -> Any:
@@ -188,7 +188,7 @@ def _is_list_of_labels(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(v, str) for v in value)
 
 
-def _name(place: Place) -> str:
+def name_of(place: Place) -> str:
     return next(key for key in reversed(place) if isinstance(key, str))
 
 
@@ -198,7 +198,7 @@ def _plain(label: Any) -> str:
 
 def _unmatched(place: Place) -> ModelError:
     return ModelError(
-        f"Argument {_name(place)!r} is a categorical column, but it matches no column of labels in "
-        "the fit, so its codes could mean other groups. Pass the same integer codes as in the fit, "
-        "or fit again with the labels themselves."
+        f"Argument {name_of(place)!r} is a categorical column, but it matches no column of "
+        "labels in the fit, so its codes could mean other groups. Pass the same integer codes as "
+        "in the fit, or fit again with the labels themselves."
     )

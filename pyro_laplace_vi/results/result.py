@@ -41,14 +41,12 @@ from .labels import Labels
 from .plots import plot_fit
 from .posterior_guide import PosteriorGuide
 from .prediction import Request, predict
-from .sampling import check_request, sites_at
+from .rows import latents_of_other_rows
+from .sampling import MAX_SUMMARY_ENTRIES, check_request, shown_sites, sites_at, small_sites
 from .summary import summarise
 
 if TYPE_CHECKING:
     import pandas as pd
-
-# Unless they are named, larger derived sites are left out of a summary.
-MAX_SUMMARY_ENTRIES = 1000
 
 
 @dataclass(eq=False, repr=False)
@@ -191,11 +189,11 @@ class Result:
                 self._model.categories,
             )
         names = [*layout.sites, *(n for n in layout.enumerated if n in layout.free_derived)]
-        seed, runs_model = (
-            self._next_seed() if seed is None else seed,
-            bool(layout.moving or layout.enumerated),
-        )
-        with self._in_use(runs_model, is_paid=True), seeded(seed):
+        seed = self._next_seed() if seed is None else seed
+        with self._in_use(bool(layout.moving or layout.enumerated), is_paid=True), seeded(seed):
+            if categories is not None and model is None:
+                stale = latents_of_other_rows(joint, categories.given, program)
+                names = [name for name in names if name not in stale]
             answer = self._answer_for(num_samples, None)
             blocks = (
                 site_values(joint.program, layout, x, names, joint.plan.work)
@@ -224,7 +222,7 @@ class Result:
             the deterministic sites of up to 1,000 entries.
         :param resample: As for `sample`.
         """
-        names, held = self._shown_sites() if sites is None else sites, self._answer.draws
+        names, held = shown_sites(self._model.joint) if sites is None else sites, self._answer.draws
         count = self._usual_count() if num_samples is None else num_samples
         draws = self.sample(count, sites=names, resample=resample, seed=0)
         params = self.params if sites is None and not self._layout.dim else {}
@@ -285,7 +283,7 @@ class Result:
             log_likelihood = room >= 1 and not is_point_estimate
         predictive = room >= 3 if predictive is None else predictive
         discrete = [name for name in joint.layout.enumerated if name in joint.layout.free_derived]
-        names = list(dict.fromkeys([*self._small_sites(), *discrete]))
+        names = list(dict.fromkeys([*small_sites(joint), *discrete]))
         check_request(joint.layout, count, names)
         with self._in_use(True, is_paid=log_likelihood or predictive), seeded(0):
             answer = self._answer_for(count, None)
@@ -306,7 +304,7 @@ class Result:
         :param sites: By default the 12 smallest of those in the summary. A vector that is named
             here has each of up to 150 groups labelled.
         """
-        names = self._shown_sites() if sites is None else sites
+        names = shown_sites(self._model.joint) if sites is None else sites
         draws = self.sample(self._usual_count(), sites=names, seed=0)
         title = self.diagnosis.verdict if self.diagnosis else self.message
         columns = columns_of(draws, self._layout, self._labels)
@@ -417,18 +415,6 @@ class Result:
     @property
     def _layout(self) -> Layout:
         return self._model.joint.layout
-
-    def _small_sites(self) -> list[str]:
-        layout = self._layout
-        sizes = {name: shape.numel() for name, shape in layout.free_derived.items()}
-        # A class for each row would bury the unknowns that all rows share.
-        limits = dict.fromkeys(layout.enumerated if layout.dim or self._model.params else (), 1)
-        small = (name for name in sizes if sizes[name] <= limits.get(name, MAX_SUMMARY_ENTRIES))
-        return [*layout.sites, *small]
-
-    def _shown_sites(self) -> list[str]:
-        """Those of `obs_mask` are shown by their missing entries alone."""
-        return [n for n in self._small_sites() if f"{n}_unobserved" not in self._layout.sites]
 
     def _usual_count(self, width: int = 0) -> int:
         draws = self._answer.draws

@@ -11,6 +11,23 @@ from ..model.joint import Joint
 from ..model.layout import Layout
 from ..model.values import site_values
 
+# Unless they are named, larger derived sites are left out of a summary.
+MAX_SUMMARY_ENTRIES = 1000
+
+
+def small_sites(joint: Joint) -> list[str]:
+    """The continuous latents, and the derived sites that are worth showing unasked."""
+    layout = joint.layout
+    sizes = {name: shape.numel() for name, shape in layout.free_derived.items()}
+    # A class for each row would bury the unknowns that all rows share.
+    limits = dict.fromkeys(layout.enumerated if layout.dim or joint.params else (), 1)
+    return [*layout.sites, *(n for n in sizes if sizes[n] <= limits.get(n, MAX_SUMMARY_ENTRIES))]
+
+
+def shown_sites(joint: Joint) -> list[str]:
+    """The same, with a site that has an `obs_mask` shown by its missing entries alone."""
+    return [name for name in small_sites(joint) if f"{name}_unobserved" not in joint.layout.sites]
+
 
 @torch.no_grad()
 def sites_at(

@@ -129,6 +129,29 @@ def test_a_factor_that_is_a_likelihood_or_on_old_latents_does_not_stop_new_group
     assert fit(censored, GROUP, 4, Y).predict(np.array([4]), 5)["y"].std() > 1
 
 
+def test_new_rows_do_not_get_the_latents_of_old_ones():
+    def classes(y):
+        gap = pyro.sample("gap", dist.HalfNormal(5.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(gap * pyro.sample("z", dist.Bernoulli(0.5)), 0.1), obs=y)
+
+    def series(x, y=None):
+        with pyro.plate("time", len(x)):
+            pyro.sample("y", dist.Normal(x + pyro.sample("u", dist.Normal(0.0, 9.0)), 0.1), obs=y)
+
+    x, y = np.zeros(4), np.array([0.0, 3.0, 0.0, 3.0])
+    result = fit(classes, y)
+    assert result.predict(y)["y"].mean(0).numpy() == pytest.approx(y, abs=0.05)
+    assert result.predict(y[::-1])["y"].mean(0).numpy() == pytest.approx([1.5] * 4, abs=0.2)
+    result = fit(series, x, y)
+    assert result.predict(np.zeros(6))["y"].mean(0)[:4].numpy() == pytest.approx(y, abs=0.05)
+    with pytest.raises(ModelError, match=r"'u' has an entry for each row.*'x'"):
+        result.predict(x + 1)
+    assert result.predict(x + 1, model=series)["y"].mean(0).numpy() == pytest.approx(
+        y + 1, abs=0.05
+    )
+
+
 def test_predictions_are_made_in_chunks_that_fit_in_memory(result, monkeypatch):
     monkeypatch.setattr(budget, "CHUNK", 40_000)
     sizes = []
