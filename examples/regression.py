@@ -18,4 +18,4 @@ y = 1 + 2 * x + 0.5 * torch.randn(100)
 
 result = fit(model, x, y, seed=0)
 print(result.summary())
-print(result.diagnose())
+print(result.diagnosis)
