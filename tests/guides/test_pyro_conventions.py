@@ -1,5 +1,7 @@
 """What Pyro's users expect of any autoguide: its errors, starts, shapes and moments."""
 
+import io
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -212,3 +214,34 @@ def test_a_given_start_is_left_behind_in_training(guide_class):
     train(schools, guide, many_particles(), Y, steps=150)
     top = Y.sum() / 2 / (1 / 4 + 4 / 2)
     assert_close(guide.median(), {"top": top, "own": (top + Y) / 2}, atol=0.05, rtol=0)
+
+
+def unrelated_sites():
+    pyro.sample("level", dist.Normal(0.0, 1.0))
+    with pyro.plate("groups", 3):
+        pyro.sample("rate", dist.LogNormal(0.0, 1.0))
+        pyro.sample("share", dist.Beta(2.0, 2.0))
+
+
+@pytest.mark.parametrize("model", [unrelated_sites, many_shapes])
+def test_a_saved_guide_draws_the_same(guide_class, model):
+    (guide := guide_class(model))()
+    torch.save(guide, file := io.BytesIO())
+    twin = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    draws = []
+    for own in (guide, twin):
+        pyro.set_rng_seed(3)
+        draws.append(own.call())
+    assert_close(*draws, atol=1e-5, rtol=1e-5)
+    assert_close(dict(twin.named_parameters()), dict(guide.named_parameters()))
+
+
+def test_a_model_of_locals_alone_gets_each_ones_posterior(guide_class):
+    def model(y):
+        with pyro.plate("rows", 4):
+            pyro.sample("y", dist.Normal(pyro.sample("own", dist.Normal(0.0, 1.0)), 1.0), obs=y)
+
+    train(model, guide := guide_class(model), many_particles(), Y, steps=100)
+    assert_close(
+        guide._loc_scale(), (Y / 2, 0 * Y + 0.5**0.5), atol=0.04, rtol=0, check_dtype=False
+    )
