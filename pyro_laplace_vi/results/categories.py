@@ -180,12 +180,12 @@ def map_columns(fn: Callable[[Place, Any, bool], Any], program: Program) -> Prog
         )
     except TypeError, ValueError:  # The model itself will say what is wrong with the call.
         return program
-    call.arguments = tree_map_with_path(visit, call.arguments, is_leaf=_is_list_of_labels)
+    call.arguments = tree_map_with_path(visit, call.arguments, is_leaf=_is_flat_list)
     return replace(program, args=call.args, kwargs=call.kwargs)
 
 
-def _is_list_of_labels(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(v, str) for v in value)
+def _is_flat_list(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(np.isscalar, value))
 
 
 def name_of(place: Place) -> str:

@@ -142,7 +142,8 @@ def test_new_rows_do_not_get_the_latents_of_old_ones():
     x, y = np.zeros(4), np.array([0.0, 3.0, 0.0, 3.0])
     result = fit(classes, y)
     assert result.predict(y)["y"].mean(0).numpy() == pytest.approx(y, abs=0.05)
-    assert result.predict(y[::-1])["y"].mean(0).numpy() == pytest.approx([1.5] * 4, abs=0.2)
+    for other in (y[::-1], y[::-1].tolist()):
+        assert result.predict(other)["y"].mean(0).numpy() == pytest.approx([1.5] * 4, abs=0.2)
     result = fit(series, x, y)
     assert result.predict(np.zeros(6))["y"].mean(0)[:4].numpy() == pytest.approx(y, abs=0.05)
     with pytest.raises(ModelError, match=r"'u' has an entry for each row.*'x'"):
