@@ -51,7 +51,7 @@ def _columns(program: Program) -> dict[Place, np.ndarray]:
     found = {}
 
     def note(place: Place, value: Any, is_in_frame: bool) -> Any:
-        if isinstance(value, list) or getattr(value, "ndim", 0):
+        if isinstance(value, list) or getattr(value, "ndim", 0) > 0:
             found[place] = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
         return value
 
