@@ -38,7 +38,8 @@ class Analysis(NamedTuple):
 
 def analyse(program: Program, guide: BaseGuide | None, *, nesting: Nest) -> Analysis:
     """Choose a guide if none is given, set it up, and make the model's params its own."""
-    refuse_variational_gp(program.model)
+    if not program.as_in_format_1:  # What was saved then must still open.
+        refuse_variational_gp(program.model)
     with store.without_earlier_fits():
         if guide is not None and guide.prototype_trace is not None:
             guide.requires_grad_().leaves()  # It may have been frozen for NUTS.

@@ -37,7 +37,7 @@ _SMALLER = (
 
 def check_enumeration(program: Program, layout: Layout, x: Tensor) -> None:
     """Compare each site's table with a plain run of the model, in a few states."""
-    if not layout.enumerated:
+    if not layout.enumerated or program.as_in_format_1:  # What was saved then must still open.
         return
     try:
         with seeded(0), poutine.block():

@@ -3,7 +3,10 @@
 import shutil
 
 import numpy as np
+import pyro
+import pyro.distributions as dist
 import pytest
+import torch
 from torch.testing import assert_close
 
 from pyro_laplace_vi import AutoFullCovariance, AutoMeanField, CheckpointError, Simulator, load
@@ -119,3 +122,18 @@ def test_a_stored_result_opens_as_it_was_even_if_its_density_was_wrong(version):
     assert (means["tilt"] > 0) == (version == 1)
     with pytest.raises(CheckpointError, match="another fit"):
         load(path, misread, 2 * MASKED_COUNTS)
+
+
+def test_a_stored_model_that_enumeration_got_wrong_opens(version):
+    if version > 1:
+        pytest.skip("Such a model is now refused, so it cannot be stored.")
+
+    def miscounted():
+        mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+        with pyro.plate("coins", 9):
+            flag = pyro.sample("flag", dist.Bernoulli(0.5), infer={"enumerate": "parallel"})
+        pyro.sample("y", dist.Normal(mean + flag.sum(), 1.0), obs=torch.tensor(2.6))
+
+    stored = load(FOLDER / "v1" / "miscounted.npz", miscounted)
+    # The sum was over the two values of a flag, and so always 1.
+    assert stored.summary()["mean"].item() == pytest.approx((2.6 - 1) / 2, abs=0.01)
