@@ -31,7 +31,7 @@ def first_that_runs[T](forms: Iterable[Program], attempt: Callable[[Program], T]
 
 def _remedy(program: Program, failure: Exception) -> str:
     for label, value in program.named_inputs():
-        if hasattr(value, "columns") and not isinstance(failure, IndexError):
+        if hasattr(value, "columns"):
             return (
                 f"If it mixes tensors with columns of the DataFrame in {label}, pass each column "
                 "as an argument of its own, which can then be converted."

@@ -128,11 +128,13 @@ def test_a_stored_model_that_enumeration_got_wrong_opens(version):
     if version > 1:
         pytest.skip("Such a model is now refused, so it cannot be stored.")
 
+    y = torch.tensor(2.6)
+
     def miscounted():
         mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
         with pyro.plate("coins", 9):
             flag = pyro.sample("flag", dist.Bernoulli(0.5), infer={"enumerate": "parallel"})
-        pyro.sample("y", dist.Normal(mean + flag.sum(), 1.0), obs=torch.tensor(2.6))
+        pyro.sample("y", dist.Normal(mean + flag.sum(), 1.0), obs=y)
 
     stored = load(FOLDER / "v1" / "miscounted.npz", miscounted)
     # The sum was over the two values of a flag, and so always 1.
