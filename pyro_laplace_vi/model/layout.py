@@ -168,6 +168,11 @@ class Layout:
         """The derived sites that cost no simulator runs."""
         return {name: shape for name, shape in self.derived.items() if name not in self.simulated}
 
+    @property
+    def free_enumerated(self) -> list[str]:
+        """The same for the enumerated sites."""
+        return [name for name in self.enumerated if name not in self.simulated]
+
     def split(self, x: Tensor) -> dict[str, Tensor]:
         """Flat points to unconstrained values by site."""
         parts = x[..., : self.dim].split(self.sizes, -1)

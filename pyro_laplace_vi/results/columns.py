@@ -23,6 +23,10 @@ class Columns(NamedTuple):
         return cls(name, draws.reshape(len(draws), -1).cpu().numpy(), entries)
 
     @property
+    def width(self) -> int:
+        return self.values.shape[1]
+
+    @property
     def rows(self) -> list[str]:
         """The full name of each entry."""
         if self.entries is None:

@@ -49,6 +49,7 @@ def to_inference_data(
     predictive: bool,
 ) -> Any:
     """`x` holds the draws' flat points, if the log likelihood is wanted."""
+    arviz = require("arviz", "arviz")
     sites, chains = example_sites(joint), max(map(len, stats.values()), default=1)
     observed = {
         n: m for n, m in sites.items() if m["is_observed"] and n not in joint.layout.derived
@@ -64,7 +65,7 @@ def to_inference_data(
         counted |= {name: own.counted for name, own in rows.items()}
 
     axes = _Axes(labels, sites)
-    datasets = {"sample_stats": _dataset(stats, {}, {})} if stats else {}
+    datasets = {"sample_stats": _dataset(arviz, stats, {}, {})} if stats else {}
     for title, group in groups.items():
         masks = {} if title in ("posterior", "prior") else counted
         group, dims = axes.labelled(_blanked(joint, group), masks, data)
@@ -73,8 +74,8 @@ def to_inference_data(
         shape = () if title == "observed_data" else (1 if "prior" in title else chains, -1)
         arrays = {n: v.unflatten(0, shape) if shape else v[0] for n, v in group.items()}
         if arrays:
-            datasets[title] = _dataset(arrays, dims, axes.coords, has_draws=bool(shape))
-    return _joined(datasets, attrs)
+            datasets[title] = _dataset(arviz, arrays, dims, axes.coords, has_draws=bool(shape))
+    return _joined(arviz, datasets, attrs)
 
 
 @dataclass
@@ -174,9 +175,12 @@ def _blanked(joint: Joint, group: Group) -> Group:
 
 
 def _dataset(
-    group: Group, dims: dict[str, list[str]], coords: dict[str, list[str]], has_draws: bool = True
+    arviz: Any,
+    group: Group,
+    dims: dict[str, list[str]],
+    coords: dict[str, list[str]],
+    has_draws: bool = True,
 ) -> Any:
-    arviz = require("arviz", "arviz")
     arrays = {name: value.cpu().numpy() for name, value in group.items()}
     leading = {
         "default_dims" if _is_legacy(arviz) else "sample_dims": ["chain", "draw"] * has_draws
@@ -184,8 +188,8 @@ def _dataset(
     return arviz.dict_to_dataset(arrays, dims=dims, coords=coords, **leading)
 
 
-def _joined(datasets: dict[str, Any], attrs: dict[str, str]) -> Any:
-    arviz, xarray = require("arviz", "arviz"), require("xarray", "arviz")
+def _joined(arviz: Any, datasets: dict[str, Any], attrs: dict[str, str]) -> Any:
+    xarray = require("xarray", "arviz")
     if "posterior" in datasets:
         datasets["posterior"].attrs.update(attrs)
     is_legacy = _is_legacy(arviz)

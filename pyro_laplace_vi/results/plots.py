@@ -34,11 +34,11 @@ def plot_fit(
     continuous = [site for site in sites if site.name in latents]
     most = MAX_CHOSEN_FOREST if are_chosen else MAX_FOREST
     if not are_chosen:
-        sites = sorted(_with_loops_joined(sites), key=lambda site: site.values.shape[1])
+        sites = sorted(_with_loops_joined(sites), key=lambda site: site.width)
         title += f" {MAX_PANELS} of {len(sites):,} sites are shown." * (len(sites) > MAX_PANELS)
         sites = sites[:MAX_PANELS]
     painters = [_painter(site, most) for site in sites]
-    needs = [0.7 + 0.15 * len(s.rows) if p is _forest else 0 for s, p in zip(sites, painters)]
+    needs = [0.7 + 0.15 * s.width if p is _forest else 0 for s, p in zip(sites, painters)]
     heights = [max(2.1, *needs[i : i + COLUMNS]) for i in range(0, len(sites), COLUMNS)]
     figure = pyplot.figure(figsize=(13, 4.4 + sum(heights)), layout="constrained")
     figure.suptitle(_as_text(textwrap.fill(title, 130)))
@@ -49,7 +49,7 @@ def plot_fit(
     top, bottom = figure.subfigures(2, height_ratios=[4.4, sum(heights)])
     convergence, correlations, pair = top.subplots(1, 3, gridspec_kw={"wspace": 0.08})
     _convergence(convergence, history)
-    if sum(len(site.rows) for site in continuous) > 1:
+    if sum(site.width for site in continuous) > 1:
         _dependence(correlations, pair, continuous)
     else:
         correlations.set_axis_off()
@@ -153,7 +153,7 @@ def _dependence(heat_map: Any, scatter: Any, sites: list[Columns]) -> None:
     """Entries are taken in turn: the first of each site that varies, then the second, and so on."""
     joined = np.hstack([site.values[:, :MAX_SEARCHED] for site in sites]).astype(float)
     names = [_as_text(row) for site in sites for row in site.rows[:MAX_SEARCHED]]
-    ranks = np.concatenate([np.arange(len(site.rows))[:MAX_SEARCHED] for site in sites])
+    ranks = np.concatenate([np.arange(site.width)[:MAX_SEARCHED] for site in sites])
     order = ranks.argsort(kind="stable")
     order = order[(joined != joined[0]).any(0)[order]][:MAX_SEARCHED]
     if len(order) < 2:
@@ -161,7 +161,7 @@ def _dependence(heat_map: Any, scatter: Any, sites: list[Columns]) -> None:
     matrix = np.corrcoef(joined[:, order].T)
     shown = order[:MAX_CORRELATED].argsort()
     _heat_map(heat_map, matrix[np.ix_(shown, shown)], [names[index] for index in order[shown]])
-    total = sum(len(site.rows) for site in sites)
+    total = sum(site.width for site in sites)
     heat_map.set_title("Correlations" + f" ({len(shown)} of {total:,})" * (len(order) > len(shown)))
     # Entries that are tied, as two shares of a whole are, say nothing.
     strengths = np.triu(np.abs(matrix) * (np.abs(matrix) < 1 - 1e-6), 1)

@@ -188,7 +188,7 @@ class Result:
                 Program(model or program.model, *arguments),
                 self._model.categories,
             )
-        names = [*layout.sites, *(n for n in layout.enumerated if n in layout.free_derived)]
+        names = [*layout.sites, *layout.free_enumerated]
         seed = self._next_seed() if seed is None else seed
         with self._in_use(bool(layout.moving or layout.enumerated), is_paid=True), seeded(seed):
             if categories is not None and model is None:
@@ -282,8 +282,7 @@ class Result:
         if log_likelihood is None:
             log_likelihood = room >= 1 and not is_point_estimate
         predictive = room >= 3 if predictive is None else predictive
-        discrete = [name for name in joint.layout.enumerated if name in joint.layout.free_derived]
-        names = list(dict.fromkeys([*small_sites(joint), *discrete]))
+        names = list(dict.fromkeys([*small_sites(joint), *joint.layout.free_enumerated]))
         check_request(joint.layout, count, names)
         with self._in_use(True, is_paid=log_likelihood or predictive), seeded(0):
             answer = self._answer_for(count, None)
